@@ -47,9 +47,20 @@ class VerificationError(AssertionFailedError):
 
 
 class SchemaError(DltOpsError):
-    """dlt could not fit the rows to the table's schema."""
+    """What is declared does not fit the table, whatever the rows hold."""
 
     quotes_rows = True
+
+
+class BypassError(DltOpsError):
+    """dlt went round one of our steps or hooks, so the run's guarantees would not hold."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what}, so the run was stopped. Install the version of dlt that this package requires")
+
+
+class TaskDied(DltOpsError):
+    """A task ended without a word."""
 
 
 class StaleRunError(DltOpsError):

@@ -10,7 +10,7 @@ from fsspec import AbstractFileSystem
 
 from dlt_ops_provider.airflow.secrets import ConnectionBackend
 from dlt_ops_provider.errors import ConfigError, SecretError
-from dlt_ops_provider.runtime.host import Host
+from dlt_ops_provider.project.host import Host
 
 
 class AirflowHost(Host):

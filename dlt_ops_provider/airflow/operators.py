@@ -12,13 +12,12 @@ from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.airflow import assets
 from dlt_ops_provider.errors import ConfigError, DltOpsError, SourceError, WindowError
-from dlt_ops_provider.project import Project
+from dlt_ops_provider.project import Project, redaction
 from dlt_ops_provider.project.window import Window
-from dlt_ops_provider.runtime import redaction
 from dlt_ops_provider.stages.record import Failure, Run
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
 
 XCOM_KEY = "run"
 
@@ -65,12 +64,12 @@ class DltStageOperator(BaseOperator):
         """Add to the record what this task knows."""
         return run
 
-    def job(self, context: Context) -> "Job":
+    def source_context(self, context: Context) -> "SourceContext":
         from dlt_ops_provider.airflow.host import AirflowHost
-        from dlt_ops_provider.runtime.job import Job
+        from dlt_ops_provider.sources.context import SourceContext
 
         redaction.share_with(mask_secret)
-        return Job(Project.load(self.root), self.source, AirflowHost(context))
+        return SourceContext(Project.load(self.root), self.source, AirflowHost(context))
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         """Called by the OpenLineage provider, where it is installed, when the task has succeeded or failed."""
@@ -80,7 +79,7 @@ class DltStageOperator(BaseOperator):
 
     def _run_stage(self, context: Context, run: Run) -> Run:
         function = getattr(import_module(f"dlt_ops_provider.stages.{self.stage}"), self.stage)
-        result: Run = function(self.job(context), run)
+        result: Run = function(self.source_context(context), run)
         return result
 
     def _nearest(self, stage: str | None, side: str = "upstream_list") -> "DltStageOperator | None":
@@ -145,7 +144,7 @@ class DltPreflightOperator(DltStageOperator):
     def incoming(self, context: Context) -> Run:
         names = self.dlt_resources.split(",") if isinstance(self.dlt_resources, str) else self.dlt_resources or ()
         resources = tuple(name.strip() for name in names if name.strip())
-        return _new_run(context, self.source).but(resources=resources, dataset=self.dataset)
+        return _new_run(context, self.source).replace(resources=resources, dataset=self.dataset)
 
     def refine(self, context: Context, run: Run) -> Run:
         dag_run, zone = context["dag_run"], Project.load(self.root).source(self.source).zone
@@ -154,14 +153,14 @@ class DltPreflightOperator(DltStageOperator):
         if dag_run.run_type == "backfill":
             if self.window_start or self.window_end or replay:
                 raise WindowError("a backfill takes each window from its dates; leave start, end and replay unset")
-            return run.but(trigger="backfill", window=Window.between(start, end, zone))
+            return run.replace(trigger="backfill", window=Window.between(start, end, zone))
         if self.window_start or self.window_end:
             window = Window.between(self.window_start, self.window_end, zone)
-            run = run.but(trigger="backfill", window=window, asked=window)
+            run = run.replace(trigger="backfill", window=window, requested_range=window)
         if replay:
-            return run.but(trigger="replay")
+            return run.replace(trigger="replay")
         has_interval = start and end and start < end and not run.window
-        return run.but(interval=Window.between(start, end, zone)) if has_interval else run
+        return run.replace(interval=Window.between(start, end, zone)) if has_interval else run
 
     def _run_stage(self, context: Context, run: Run) -> Run:
         run = super()._run_stage(context, run)
@@ -234,7 +233,7 @@ class DltLedgerOperator(DltStageOperator):
                 run and (record.run_id, run.load_id or record.load_id) != (run.run_id, record.load_id)
             ):
                 died = f"task {task.task_id if task else stage!r} was killed or never started; see its log"
-                return (run or _new_run(context, self.source)).but(
+                return (run or _new_run(context, self.source)).replace(
                     failure=Failure(stage=stage, kind="TaskDied", message=died)
                 )
             run = record

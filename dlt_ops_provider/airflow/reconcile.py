@@ -9,8 +9,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.errors import DestinationError
-from dlt_ops_provider.project import Project
-from dlt_ops_provider.runtime import redaction
+from dlt_ops_provider.project import Project, redaction
 
 
 class DltReconcileOperator(BaseOperator):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dlt_ops_provider.errors import SecretError
-from dlt_ops_provider.runtime import redaction
+from dlt_ops_provider.project import redaction
 
 _DRIVERS = {"postgres": "postgresql", "mysql": "mysql+pymysql", "mssql": "mssql+pyodbc", "oracle": "oracle+oracledb"}
 _DATABASES = {*_DRIVERS, "postgresql", "redshift", "snowflake", "clickhouse", "trino"}

@@ -10,8 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.errors import ConfigError
-from dlt_ops_provider.project import Project
-from dlt_ops_provider.runtime import redaction
+from dlt_ops_provider.project import Project, redaction
 
 
 class DltValidateOperator(BaseOperator):

@@ -5,22 +5,19 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import dlt
 from pydantic import ConfigDict, Field, ValidationError
 
 from dlt_ops_provider.alerts.alert import Alert, AlertSink
 from dlt_ops_provider.errors import ConfigError, DltOpsError, PluginError
 from dlt_ops_provider.plugins import Registry
-from dlt_ops_provider.project.problems import Table, describe, suggest
+from dlt_ops_provider.project.problems import ConfigSection, describe, suggest
+from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.project.settings import ProjectSettings, SecretReferences
-from dlt_ops_provider.runtime import secrets
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
 
-class _Options(Table):
+class _Options(ConfigSection):
     """`[dlt_ops.alert_sink.<name>]`: two keys of ours, and the rest for the sink."""
 
     model_config = ConfigDict(extra="allow")
@@ -44,16 +41,18 @@ def sink_problems(settings: ProjectSettings, registry: Registry) -> Iterator[str
             yield str(error)
 
 
-def send(job: Job, alerts: Callable[[bool], Sequence[Alert]]) -> None:
+def send(
+    settings: ProjectSettings,
+    registry: Registry,
+    fetch: Callable[[str, SecretReferences], Mapping[str, object]],
+    alerts: Callable[[bool], Sequence[Alert]],
+) -> None:
     """Deliver `alerts(include_values)` to every sink. A sink's failure is logged, and nothing more."""
-    settings = job.project.settings
     for name in settings.alert_sinks if alerts(False) else ():
         try:
             options = _options(settings, name)
-            prefix = f"dlt_ops.alert_sink.{name}."
-            job.use_secrets(secrets.requests_for(prefix, options.secrets))
-            fetched: dict[str, object] = {key: dlt.secrets.get(prefix + key) for key in options.secrets}
-            sink: AlertSink = _build(name, job.registry.load("alert_sink", name), options, fetched)
+            fetched = fetch(f"dlt_ops.alert_sink.{name}.", options.secrets)
+            sink: AlertSink = _build(name, registry.load("alert_sink", name), options, fetched)
         except Exception as error:
             log.error("Alert sink %r cannot be used: %s", name, redact(str(error)))
             continue

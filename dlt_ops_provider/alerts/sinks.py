@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 
 from dlt_ops_provider.alerts.alert import Alert
-from dlt_ops_provider.runtime import redaction
+from dlt_ops_provider.project import redaction
 
 log = logging.getLogger("dlt_ops_provider.alerts")
 

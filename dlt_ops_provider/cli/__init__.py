@@ -10,6 +10,7 @@ from dlt_ops_provider.cli.contract import contract
 from dlt_ops_provider.cli.init import init
 from dlt_ops_provider.cli.listing import list_sources, resources
 from dlt_ops_provider.cli.plugins import plugins
+from dlt_ops_provider.cli.prune import prune
 from dlt_ops_provider.cli.quarantine import quarantine
 from dlt_ops_provider.cli.reconcile import reconcile
 from dlt_ops_provider.cli.run import run
@@ -42,5 +43,5 @@ main.add_command(contract)
 main.add_command(init)
 main.add_command(plugins)
 main.add_command(quarantine)
-for command in (backfill, clean, reconcile, list_sources, resources, validate, run, status):
+for command in (backfill, clean, reconcile, list_sources, prune, resources, validate, run, status):
     pipeline.add_command(command)

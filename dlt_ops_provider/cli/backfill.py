@@ -22,23 +22,26 @@ def backfill(
     """Load a stretch of history in chunks. Repeat the command to redo only the chunks that did not finish."""
     from dlt_ops_provider.operations.backfill import Backfill
     from dlt_ops_provider.project.window import Window
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
 
     terminal = Terminal(quiet=True)
-    job = Job(open_project(), name, terminal)
-    plan = Backfill(job, Window.between(start, end, job.source.zone), chunk, resources, dataset)
+    ctx = SourceContext(open_project(), name, terminal)
+    plan = Backfill(ctx, Window.between(start, end, ctx.source.zone), chunk, resources, dataset)
     report = []
     with terminal.working():
         for number, done in enumerate(plan.run(), 1):
             passed = "verified" if done.loaded_before else "completed"
             status = "failed" if done.error else passed if done.run else "skipped"
             counts = (
-                {"rows": done.run.rows, "rejected": done.run.rejected} if done.run and not done.loaded_before else {}
+                {"rows": done.run.rows, "rejected": done.run.rejected, "skipped": done.run.skipped}
+                if done.run and not done.loaded_before
+                else {}
             )
             error = done.error and f"{type(done.error).__name__}: {done.error}"
             report.append({**done.window.model_dump(mode="json"), "status": status, **counts, "error": error})
             detail = error or (
                 "{rows:,} row(s), {rejected:,} quarantined".format(**counts)
+                + (f", {counts['skipped']:,} there already" if counts["skipped"] else "")
                 if counts
                 else "loaded before"
                 if done.run

@@ -31,11 +31,11 @@ def clean(
         raise click.UsageError("--local-only and --remote-only exclude each other")
 
     from dlt_ops_provider.operations.clean import Clean
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
 
     project = open_project()
     source = project.source(name)
-    operation = Clean(Job(project, name), resources, dataset, local=not remote_only, remote=not local_only)
+    operation = Clean(SourceContext(project, name), resources, dataset, local=not remote_only, remote=not local_only)
     plan = operation.plan()
     if as_json:
         print_json(asdict(plan))

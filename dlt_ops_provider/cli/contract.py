@@ -20,9 +20,9 @@ def export(name: str, as_json: bool) -> None:
     """Print a source's models and assertions as ODCS. Without a model, the columns come from the loaded schema."""
     from dlt_ops_provider.contracts.export import to_yaml
     from dlt_ops_provider.operations.contracts import export_contract
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
 
-    document = export_contract(Job(open_project(), name))
+    document = export_contract(SourceContext(open_project(), name))
     if as_json:
         print_json(document)
     else:

@@ -39,11 +39,11 @@ def list_sources(as_json: bool) -> None:
 @json_option
 def resources(name: str, as_json: bool) -> None:
     """List a source's resources. This imports the source, but needs none of its secrets."""
-    from dlt_ops_provider.runtime.job import Job
-    from dlt_ops_provider.runtime.resources import cursor_of, disposition_of, model_of
+    from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, model_of
+    from dlt_ops_provider.sources.context import SourceContext
 
-    job = Job(open_project(), name)
-    with job.active():
+    ctx = SourceContext(open_project(), name)
+    with ctx.active():
         found = [
             {
                 "name": resource.name,
@@ -52,7 +52,7 @@ def resources(name: str, as_json: bool) -> None:
                 "cursor": getattr(cursor_of(resource), "cursor_path", None),
                 "model": getattr(model_of(resource), "__name__", None),
             }
-            for resource in job.describe_source().resources.values()
+            for resource in ctx.describe_source().resources.values()
         ]
     if as_json:
         print_json(found)

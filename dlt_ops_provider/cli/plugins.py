@@ -34,7 +34,7 @@ def doctor(as_json: bool) -> None:
     if as_json:
         print_json(entries)
     else:
-        print_table(["Axis", "Name", "Distribution", "State"], [list(entry.values())[:4] for entry in entries])
+        print_table(["PluginKind", "Name", "Distribution", "State"], [list(entry.values())[:4] for entry in entries])
         for health in catalog.faults:
             click.secho(f"✗ {health.error}", fg="red")
         if not catalog.faults:

@@ -21,7 +21,7 @@ from dlt_ops_provider.cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.destinations.held import Held
+    from dlt_ops_provider.store.quarantine import QuarantineTable
 
 _resource = click.option("-r", "--resource", help="Only this resource.")
 _run = click.option("--run", "run_id", help="Only this run; the start of its id will do.")
@@ -35,17 +35,15 @@ def quarantine() -> None:
 
 
 @contextmanager
-def _held(name: str, dataset: str | None, resource: str | None) -> Iterator["Held"]:
-    from dlt_ops_provider.destinations.held import Held
-    from dlt_ops_provider.operations.access import reach
+def _held(name: str, dataset: str | None, resource: str | None) -> Iterator["QuarantineTable"]:
+    from dlt_ops_provider.operations.access import open_store
     from dlt_ops_provider.operations.quarantine import require_known
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
 
-    with reach(Job(open_project(), name), dataset, "quarantine") as (target, adapter), target.connected():
-        held = Held(adapter, name)
+    with open_store(SourceContext(open_project(), name), dataset, "quarantine") as store:
         if resource:
-            require_known(held, resource)
-        yield held
+            require_known(store, resource)
+        yield store.quarantine
 
 
 @quarantine.command("list")
@@ -70,16 +68,16 @@ def list_rows(
     """Show held rows with their reasons, newest first. Sensitive columns are masked."""
     import json
 
-    from dlt_ops_provider.assertions.sensitive import Sensitive
-    from dlt_ops_provider.destinations.held import Selection
+    from dlt_ops_provider.checks.masking import Mask
     from dlt_ops_provider.operations.quarantine import entry_of
+    from dlt_ops_provider.store.quarantine import Selection
 
     project = open_project()
-    sensitive = Sensitive.of(project, project.source(name))
+    mask = Mask(project, project.source(name))
     selection = Selection(resource, run_id, check, replayed=None if everything else False)
     with _held(name, dataset, resource) as held:
-        total, entries = held.count(selection), [entry_of(row, name) for row in held.page(selection, limit)]
-    entries = [{**entry, "row": sensitive.mask(entry["row"])} for entry in entries]
+        total, rows = held.count(selection), held.page(selection, limit)
+    entries = [{**entry_of(row, name), "violation": mask.reason(row), "row": mask.fields(row)} for row in rows]
     if as_json:
         print_json({"total": total, "rows": entries})
         return
@@ -116,9 +114,9 @@ def export(
     output: str,
     dataset: str | None,
 ) -> None:
-    """Write each held row once, unmasked: JSON Lines to repair and replay, or CSV for a spreadsheet."""
-    from dlt_ops_provider.destinations.held import Selection
+    """Write each held row once, sensitive columns too: JSON Lines to repair and replay, or CSV for a spreadsheet."""
     from dlt_ops_provider.operations.quarantine import write_csv, write_jsonl
+    from dlt_ops_provider.store.quarantine import Selection
 
     as_csv = file_format == "csv" or (file_format is None and output.lower().endswith(".csv"))
     selection = Selection(resource, run_id, check, replayed=None if everything else False)
@@ -145,18 +143,20 @@ def replay(
     name: str, resources: tuple[str, ...], from_file: Path | None, dry_run: bool, dataset: str | None, as_json: bool
 ) -> None:
     """Send held rows through today's checks. Those that pass load once; the rest stay held."""
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
     from dlt_ops_provider.stages.record import Run
     from dlt_ops_provider.stages.runner import run_stages
 
     terminal = Terminal(quiet=as_json)
     run = Run(source=name, trigger="replay", resources=resources, dataset=dataset, dry=dry_run, repairs=from_file)
     with terminal.working():
-        run = run_stages(Job(open_project(), name, terminal), run)
+        run = run_stages(SourceContext(open_project(), name, terminal), run)
     if as_json:
-        print_json({"run_id": run.run_id, "replayed": run.rows, "still_held": run.rejected, "landed": run.landed})
+        print_json({"run_id": run.run_id, "replayed": run.replayed, "still_held": run.still_held, "landed": run.landed})
     else:
-        click.secho(f"✓ {run.rows:,} row(s) {'would be ' * dry_run}replayed, {run.rejected:,} still held", fg="green")
+        click.secho(
+            f"✓ {run.replayed:,} row(s) {'would be ' * dry_run}replayed, {run.still_held:,} still held", fg="green"
+        )
 
 
 @quarantine.command()
@@ -169,7 +169,7 @@ def purge(name: str, older_than: timedelta, resource: str | None, yes: bool, dat
     """Delete old rejections for good."""
     from dataclasses import replace
 
-    from dlt_ops_provider.destinations.held import Selection
+    from dlt_ops_provider.store.quarantine import Selection
 
     selection = Selection(resource, before=datetime.now(UTC) - older_than)
     with _held(name, dataset, resource) as held:

@@ -19,7 +19,7 @@ def reconcile(name: str | None, everything: bool, include_removal: bool, dry_run
         raise click.UsageError("give either -s SOURCE or --all")
 
     from dlt_ops_provider.operations.reconcile import reconcile_all
-    from dlt_ops_provider.runtime.host import Host
+    from dlt_ops_provider.project.host import Host
 
     project = open_project()
     drifts, errors = reconcile_all(project, name, Host(), include_removal=include_removal, dry_run=dry_run)

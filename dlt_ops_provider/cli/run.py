@@ -20,7 +20,7 @@ def run(name: str, resources: tuple[str, ...], dataset: str | None, dry_run: boo
     project = open_project()
     source = project.source(name)
 
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.sources.context import SourceContext
     from dlt_ops_provider.stages.record import Run
     from dlt_ops_provider.stages.runner import run_stages
 
@@ -32,10 +32,10 @@ def run(name: str, resources: tuple[str, ...], dataset: str | None, dry_run: boo
     began = time.monotonic()
     with terminal.working():
         done = run_stages(
-            Job(project, name, terminal), Run(source=name, resources=resources, dataset=dataset, dry=dry_run)
+            SourceContext(project, name, terminal), Run(source=name, resources=resources, dataset=dataset, dry=dry_run)
         )
     if as_json:
-        shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "landed"}
+        shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "skipped", "landed"}
         print_json({**done.model_dump(mode="json", include=shown), "rows": done.rows})
     elif dry_run:
         if done.verifies:
@@ -45,5 +45,6 @@ def run(name: str, resources: tuple[str, ...], dataset: str | None, dry_run: boo
         )
     else:
         held = f", {done.rejected:,} quarantined to _dlt_rejected" if done.rejected else ""
+        held += f", {done.skipped:,} skipped" if done.skipped else ""
         seconds = time.monotonic() - began
         click.secho(f"✓ {done.rows:,} row(s) loaded{held} in {seconds:.1f} s (run {done.run_id[:12]})", fg="green")

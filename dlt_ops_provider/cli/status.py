@@ -9,7 +9,7 @@ import click
 from dlt_ops_provider.cli.terminal import dataset_option, json_option, open_project, print_json, print_table
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.destinations.ledger import RunRow
+    from dlt_ops_provider.store.ledger import RunRow
 
 _STATES = {"never_ran": "never ran", "unreadable": "ledger unreadable", "unsupported": "not supported here"}
 _HEADERS = ["Status", "Started (UTC)", "Completed (UTC)", "Loaded", "Rejected", "Trigger", "Resource", "Run ID"]
@@ -23,15 +23,17 @@ _HEADERS = ["Status", "Started (UTC)", "Completed (UTC)", "Loaded", "Rejected", 
 @json_option
 def status(name: str | None, resource: str | None, dataset: str | None, limit: int, as_json: bool) -> None:
     """Show the latest runs from the ledger. Exits 1 if a ledger cannot be read."""
-    from dlt_ops_provider.destinations.ledger import read_history
-    from dlt_ops_provider.runtime.job import Job
+    from dlt_ops_provider.checks.masking import Mask
+    from dlt_ops_provider.operations.history import read_history
+    from dlt_ops_provider.sources.context import SourceContext
 
     project = open_project()
     report = []
     for source in [project.source(name).name] if name else project.names:
-        history = read_history(Job(project, source), None if resource else limit, dataset)
+        history = read_history(SourceContext(project, source), None if resource else limit, dataset)
         runs = [row for row in history.runs if not resource or row.covers(resource)]
-        runs = runs[:limit]
+        mask = Mask(project, project.source(source))
+        runs = [row.model_copy(update={"error_summary": mask.error(row.error_summary)}) for row in runs[:limit]]
         dumped = [row.model_dump(mode="json") for row in runs]
         report.append({"source": source, "ledger": history.state, "error": history.reason, "runs": dumped})
         if as_json:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dlt_ops_provider.errors import DltOpsError, SourceError
-from dlt_ops_provider.runtime.host import Host
+from dlt_ops_provider.project.host import Host
 
 if TYPE_CHECKING:
     from rich.status import Status

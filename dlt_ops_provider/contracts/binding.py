@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from open_data_contract_standard.model import SchemaObject
 
-from dlt_ops_provider.assertions.builtin import Custom
-from dlt_ops_provider.assertions.plan import Assertion, read_plan
-from dlt_ops_provider.assertions.policy import Policy
-from dlt_ops_provider.assertions.sql import dialect_of
-from dlt_ops_provider.assertions.types import KeyCheck, RowCheck
+from dlt_ops_provider.checks.builtin import Custom
+from dlt_ops_provider.checks.plan import Assertion, read_plan
+from dlt_ops_provider.checks.policy import Policy
+from dlt_ops_provider.checks.sql import dialect_of
+from dlt_ops_provider.checks.types import KeyCheck, RowCheck
 from dlt_ops_provider.contracts import guarantees
 from dlt_ops_provider.contracts.document import Document, read_document
-from dlt_ops_provider.contracts.names import plain, plain_set
 from dlt_ops_provider.contracts.properties import column_name, column_of, fits, type_of
 from dlt_ops_provider.contracts.shape import Column, Shape
 from dlt_ops_provider.contracts.translation import Translation, key_of
@@ -23,6 +22,7 @@ from dlt_ops_provider.contracts.yaml_file import Location
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.tables.names import plain, plain_set
 
 if TYPE_CHECKING:
     from dlt_ops_provider.contracts.declared import Declared
@@ -127,7 +127,7 @@ class _Binding:
             columns = _enriched(shape.columns, columns)
         elif columns:
             columns = _enriched(columns, shape.columns)
-            self.declared.standing_in.append(resource)
+            self.declared.modelled_by_contract.append(resource)
         changes = {"columns": columns or shape.columns, "key": shape.key or key_of(table)}
         self.declared.shapes[resource] = shape.model_copy(update=changes)
 

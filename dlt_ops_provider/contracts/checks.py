@@ -8,12 +8,12 @@ from typing import Any
 
 from sqlglot import exp
 
-from dlt_ops_provider.assertions.after_load import LoadedTable, Measurement, Sql, TableCheck
-from dlt_ops_provider.assertions.batch import Batch
-from dlt_ops_provider.assertions.columns import AcceptedValues, Max, Min, Pattern, ValueCheck
-from dlt_ops_provider.assertions.expectation import Expectation
-from dlt_ops_provider.assertions.findings import show
-from dlt_ops_provider.assertions.types import OnColumn, RowCheck
+from dlt_ops_provider.checks.after_load import LoadedTable, Measurement, Sql, TableCheck
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.columns import AcceptedValues, Max, Min, Pattern, ValueCheck
+from dlt_ops_provider.checks.expectation import Expectation
+from dlt_ops_provider.checks.types import OnColumn, RowCheck
+from dlt_ops_provider.checks.violations import Violation
 
 PLACEHOLDER = re.compile(r"""(["`]?)\$?\{(object|table|model|property|column|field)\}\1""")
 
@@ -96,9 +96,11 @@ class MissingValues(OnColumn, RowCheck):
 
     value: list[Any]
 
-    def judge(self, batch: Batch) -> dict[int, str]:
+    def judge(self, batch: Batch) -> dict[int, Violation]:
         values = enumerate(batch.values(self.column))
-        return {at: f"{self.column}={show(v)} counts as missing" for at, v in values if v is None or v in self.value}
+        return {
+            at: Violation.of_value(self.column, v, "counts as missing") for at, v in values if v in (None, *self.value)
+        }
 
 
 class ValidValues(OnColumn, RowCheck):
@@ -107,7 +109,7 @@ class ValidValues(OnColumn, RowCheck):
     accepted: AcceptedValues
     pattern: Pattern
 
-    def judge(self, batch: Batch) -> dict[int, str]:
+    def judge(self, batch: Batch) -> dict[int, Violation]:
         return {**self.pattern.judge(batch), **self.accepted.judge(batch)}
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from dlt_ops_provider.contracts.declared import Declared
 from dlt_ops_provider.contracts.guarantees import Guarantee, flattened, implied, of_assertion, of_columns
-from dlt_ops_provider.contracts.names import plain, plain_set
 from dlt_ops_provider.contracts.shape import Shape
+from dlt_ops_provider.tables.names import plain, plain_set
 
 Mode = Literal["backward", "forward", "full"]
 

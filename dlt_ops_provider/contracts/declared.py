@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from dlt.extract import DltSource
 
-from dlt_ops_provider.assertions.plan import Plan, read_plan
-from dlt_ops_provider.contracts import stand_in
+from dlt_ops_provider.checks.plan import Plan, read_plan
+from dlt_ops_provider.contracts import model
 from dlt_ops_provider.contracts.remarks import Remark
 from dlt_ops_provider.contracts.shape import Shape
 from dlt_ops_provider.errors import ConfigError
@@ -30,7 +30,7 @@ class Declared:
     document: "Document | None" = None
     positions: dict[str, int] = field(default_factory=dict)
     """Where each resource stands in the contract's `schema`."""
-    standing_in: list[str] = field(default_factory=list)
+    modelled_by_contract: list[str] = field(default_factory=list)
     """The resources whose columns the contract declares in place of a model."""
 
     @property
@@ -52,9 +52,9 @@ class Declared:
         """Give the contract's models to the resources that have none."""
         settings = self.source.settings
         for resource in {id(each): each for each in (*source.resources.values(), *source.resources.extracted)}.values():
-            if resource.name in self.standing_in:
+            if resource.name in self.modelled_by_contract:
                 evolves = bool(settings.schema_contract_evolve_reason)
-                stand_in.apply(resource, self.shapes[resource.name], str(settings.contract), evolves=evolves)
+                model.apply(resource, self.shapes[resource.name], str(settings.contract), evolves=evolves)
 
 
 def declare(project: Project, source: Source, registry: Registry, shapes: Mapping[str, Shape] | None) -> Declared:

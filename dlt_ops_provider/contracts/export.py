@@ -8,15 +8,15 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
-from dlt_ops_provider.assertions.after_load import Relationships, Sql
-from dlt_ops_provider.assertions.plan import Assertion
-from dlt_ops_provider.assertions.policy import Policy
+from dlt_ops_provider.checks.after_load import Relationships, Sql
+from dlt_ops_provider.checks.plan import Assertion
+from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.contracts.declared import Declared
 from dlt_ops_provider.contracts.guarantees import SIGNS
-from dlt_ops_provider.contracts.names import plain
 from dlt_ops_provider.contracts.properties import ODCS_TYPES
 from dlt_ops_provider.contracts.shape import Column, Shape
 from dlt_ops_provider.contracts.translation import ENGINE, OPERATORS, OPTIONS
+from dlt_ops_provider.tables.names import plain
 
 Json = dict[str, Any]
 

@@ -8,14 +8,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from dlt_ops_provider.assertions.after_load import Sql
-from dlt_ops_provider.assertions.columns import as_moment
-from dlt_ops_provider.assertions.expectation import Expectation, Tolerance
-from dlt_ops_provider.assertions.plan import Assertion
-from dlt_ops_provider.assertions.policy import Policy, share
+from dlt_ops_provider.checks.after_load import Sql
+from dlt_ops_provider.checks.columns import as_moment
+from dlt_ops_provider.checks.expectation import Expectation, Tolerance
+from dlt_ops_provider.checks.plan import Assertion
+from dlt_ops_provider.checks.policy import Policy, share
 from dlt_ops_provider.contracts.checks import whole_match
-from dlt_ops_provider.contracts.names import plain, plain_set
 from dlt_ops_provider.contracts.shape import Column, Shape
+from dlt_ops_provider.tables.names import plain, plain_set
 
 # A bound's family, whether a larger value is the stricter, and whether it leaves the value itself out.
 _BOUNDS = {

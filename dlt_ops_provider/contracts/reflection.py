@@ -1,12 +1,12 @@
 """Shapes from what dlt knows: a built source's models and hints, or the schema that its loads have stored."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 from dlt.common.data_types import py_type_to_sc_type
 from dlt.common.schema import Schema
@@ -15,8 +15,9 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from dlt_ops_provider.contracts.shape import Column, Shape
-from dlt_ops_provider.extraction.tables import tables_of
-from dlt_ops_provider.runtime.resources import disposition_of, key_of, model_of
+from dlt_ops_provider.dlt_bridge.resources import disposition_of, key_of, model_of
+from dlt_ops_provider.tables.annotations import options_of
+from dlt_ops_provider.tables.declared import tables_of
 
 _LIMITS = {
     "ge": "min",
@@ -97,7 +98,7 @@ def _fields(model: type[BaseModel], outer: tuple[type, ...]) -> dict[str, Column
 
 def _column(annotation: Any, metadata: Sequence[Any], outer: tuple[type, ...]) -> Column:
     notes = list(metadata)
-    options = list(_options(annotation, notes))
+    options = list(options_of(annotation, notes))
     first: Any = next((option for option in options if option is not NoneType), Any)
     column = Column(required=not (NoneType in options or Any in options))
     kind: Any = get_origin(first) or first
@@ -142,15 +143,3 @@ def _column(annotation: Any, metadata: Sequence[Any], outer: tuple[type, ...]) -
 
 def _as_json(value: object) -> Any:
     return to_jsonable_python(value, fallback=lambda other: type(other).__name__, bytes_mode="hex")
-
-
-def _options(annotation: Any, notes: list[Any]) -> Iterator[Any]:
-    """The types that an annotation allows. What `Annotated` says of them is added to `notes`."""
-    if get_origin(annotation) is Annotated:
-        notes += [inner for note in get_args(annotation)[1:] for inner in getattr(note, "metadata", [note])]
-        yield from _options(get_args(annotation)[0], notes)
-    elif get_origin(annotation) in (Union, UnionType):
-        for member in get_args(annotation):
-            yield from _options(member, notes)
-    else:
-        yield NoneType if annotation is None else annotation

@@ -8,19 +8,19 @@ from typing import Any
 from open_data_contract_standard.model import DataQuality, Relationship, SchemaObject, SchemaProperty
 from pydantic import TypeAdapter, ValidationError
 
-from dlt_ops_provider.assertions import columns
-from dlt_ops_provider.assertions.after_load import Relationships, Sql, TableCheck
-from dlt_ops_provider.assertions.builtin import UniqueColumns
-from dlt_ops_provider.assertions.plan import Assertion, Plan
-from dlt_ops_provider.assertions.policy import Policy
-from dlt_ops_provider.assertions.types import Check
+from dlt_ops_provider.checks import columns
+from dlt_ops_provider.checks.after_load import Relationships, Sql, TableCheck
+from dlt_ops_provider.checks.builtin import UniqueColumns
+from dlt_ops_provider.checks.plan import Assertion, Plan
+from dlt_ops_provider.checks.policy import Policy
+from dlt_ops_provider.checks.types import Check
 from dlt_ops_provider.contracts import checks
 from dlt_ops_provider.contracts.document import Document
-from dlt_ops_provider.contracts.names import plain, plain_set
 from dlt_ops_provider.contracts.properties import column_name, size_of, type_of
-from dlt_ops_provider.contracts.stand_in import PYTHON_TYPES
 from dlt_ops_provider.contracts.yaml_file import Location
 from dlt_ops_provider.project.problems import describe, suggest
+from dlt_ops_provider.tables.names import plain, plain_set
+from dlt_ops_provider.tables.types import PYTHON_TYPES
 
 ENGINE = "dlt-ops"
 OPERATORS = {

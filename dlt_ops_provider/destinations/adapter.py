@@ -1,53 +1,53 @@
 """The base of every adapter: SQL through dlt's own client, plus the lock that only the destination can give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, ClassVar
 
-from dlt.common.schema.typing import TTableSchema
+from dlt.common.schema.typing import TTableSchema, TTableSchemaColumns
 from dlt.common.schema.utils import dlt_id_column, normalize_table_identifiers, pipeline_state_table
 from dlt.destinations.job_client_impl import SqlJobClientBase
 from dlt.destinations.sql_client import SqlClientBase
+from sqlglot import exp
 
-from dlt_ops_provider.destinations.tables import TABLES
+from dlt_ops_provider.dlt_bridge.clients import update_tables
+from dlt_ops_provider.tables.own import TABLES
 
+_VALUES_PER_QUERY = 5000
 _ROWS_PER_INSERT = 200  # far inside BigQuery's 10,000 parameters and 1 MB for one query
 
 
 class DestinationAdapter(ABC):
     """One dataset of one SQL destination. A subclass must supply `lock`, and may adjust the rest."""
 
-    arrow_types: ClassVar[frozenset[str]] = frozenset()
-    """The dlt types that load from Arrow exactly as they do from rows. Tables of only these take the fast route."""
-    unsafe_text: ClassVar[str | None] = None
-    """An RE2 pattern for the text that is an exception to that."""
-    file_format: ClassVar[str | None] = None
-    """A faster format than dlt's default, for rows whose resource names none."""
+    parquet_serves: ClassVar[tuple[str, ...]] = ()
+    """The values of dlt's `file_format` that our Parquet files stand for. With none, they are written anew for dlt."""
+    keeps_nul: ClassVar[bool] = True
+    most_columns: ClassVar[int] = 2000
 
-    def __init__(self, client: SqlJobClientBase, patience: timedelta) -> None:
+    def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
         self.client = client
-        self.patience = patience
+        self.lock_timeout = lock_timeout
         """How long to wait for a lock before raising `DestinationBusyError`."""
+        self._own_columns: dict[str, set[str]] | None = None
 
     @abstractmethod
     def lock(self, name: str) -> AbstractContextManager[None]:
         """Exclude every other holder of `name` in this dataset. The lock must end when its process dies."""
 
-    def loads_exactly(self, file: Path) -> bool:
-        """Whether a Parquet file's values survive dlt's usual route. If not, its table takes INSERT statements."""
-        return True
-
-    def adopt(self, client: SqlJobClientBase) -> None:  # noqa: B027
+    def patch_client(self, client: SqlJobClientBase) -> None:  # noqa: B027
         """Called on each client that dlt makes under a load's lock, before it connects."""
 
     def fence(self, connection: SqlClientBase[Any]) -> None:  # noqa: B027
         """Called on each connection that dlt opens under a load's lock. Raise if that lock has been lost."""
 
     def ignore_order(self) -> None:  # noqa: B027
-        """Called before a load that merges nothing, so that no result depends on the order of its rows."""
+        """Called before a load. No result depends on the order of its rows."""
+
+    def expect_many_rows(self) -> None:  # noqa: B027
+        """Called before joins with rows that have just been written, of which the planner knows nothing."""
 
     def address(self) -> tuple[str, str]:
         """The dataset's namespace and qualified name, as OpenLineage spells them. It must hold no secret."""
@@ -90,8 +90,20 @@ class DestinationAdapter(ABC):
         """A column's quoted name."""
         return self.client.sql_client.escape_column_name(self.client.schema.naming.normalize_path(name))
 
-    def json_text(self, expression: str) -> str:
-        """A JSON value as text, which can be compared."""
+    def stored_table(self, name: str) -> str:
+        """The same, for a name from dlt's schema, which is normalized already."""
+        return self.client.sql_client.make_qualified_table_name(name)
+
+    def quote(self, name: str) -> str:
+        """A column's, likewise."""
+        return self.client.sql_client.escape_column_name(name)
+
+    def literal(self, text: str) -> str:
+        """Text in quotes, for a statement without parameters, where drivers would take a `%` in a name for one."""
+        return exp.Literal.string(text).sql(self.client.capabilities.sqlglot_dialect)
+
+    def as_text(self, expression: str) -> str:
+        """A value of any type, JSON included, as text that can be compared."""
         return f"CAST({expression} AS TEXT)"
 
     def instant(self, text: str) -> str:
@@ -100,10 +112,35 @@ class DestinationAdapter(ABC):
             f"CASE WHEN substr({text}, 1, 16) LIKE '____-__-_____:__' THEN CAST({text} AS TIMESTAMP WITH TIME ZONE) END"
         )
 
+    def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
+        """The columns that the destination has now, for those of `tables` that exist. An unsure type is left out."""
+        found = {table: columns for table, columns in self.client.get_storage_tables(list(tables)) if columns}
+        for column in (column for columns in found.values() for column in columns.values()):
+            if column.get("data_type") == "wei":  # dlt reads any long decimal so, whatever its digits
+                del column["data_type"]
+        return found
+
     def columns_of(self, tables: Iterable[str]) -> dict[str, set[str]]:
-        """The lower-cased columns that the destination has now, for those of `tables` that exist."""
-        found = self.client.get_storage_tables(list(tables))
-        return {table: {name.lower() for name in columns} for table, columns in found if columns}
+        """Their names alone, in lower case."""
+        return {table: {name.lower() for name in columns} for table, columns in self.live_columns(tables).items()}
+
+    def own_columns(self, table: str) -> set[str]:
+        """The same for one of our tables. They only ever gain columns, so one look serves a connection."""
+        if self._own_columns is None:
+            self._own_columns = self.columns_of(TABLES) if self.client.is_storage_initialized() else {}
+        return self._own_columns.get(table, set())
+
+    def rows_among(self, table: str, columns: Sequence[str | None], firsts: Collection[object]) -> list[Sequence[Any]]:
+        """These columns, with null for None, of the rows whose value in the first is one of `firsts`."""
+        names, values = [self.quote(name) if name else "NULL" for name in columns], list(firsts)
+        query = f"SELECT {', '.join(names)} FROM {self.stored_table(table)} WHERE {names[0]} IN"
+        chunks = (values[start : start + _VALUES_PER_QUERY] for start in range(0, len(values), _VALUES_PER_QUERY))
+        return [row for chunk in chunks for row in self.execute(f"{query} ({', '.join(['%s'] * len(chunk))})", *chunk)]
+
+    def latest_load(self, table: str, besides: Collection[str]) -> str:
+        """The latest of the loads that a table has rows of."""
+        loads = self.execute(f"SELECT DISTINCT {self.column('_dlt_load_id')} FROM {self.stored_table(table)}")
+        return max((load_id for (load_id,) in loads if load_id and load_id not in besides), default="")
 
     def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> None:
         """Add rows that all have the same keys."""
@@ -119,18 +156,18 @@ class DestinationAdapter(ABC):
         """The rows whose columns equal `where`. `clauses` follows the condition, as ORDER BY or LIMIT does."""
         names = list(columns)
         statement = f"SELECT {', '.join(map(self.column, names))} FROM {self.table(table)} {self._where(where)}"
-        return [dict(zip(names, row, strict=True)) for row in self.execute(f"{statement} {clauses}", *where.values())]
+        return [dict(zip(names, row, strict=True)) for row in self.execute(f"{statement} {clauses}", *_given(where))]
 
     def update(self, table: str, values: Mapping[str, object], /, **where: object) -> None:
         assignments = ", ".join(f"{self.column(name)} = {_placeholder(value)}" for name, value in values.items())
         self.execute(
             f"UPDATE {self.table(table)} SET {assignments} {self._where(where)}",
             *(value for value in values.values() if value is not None),
-            *where.values(),
+            *_given(where),
         )
 
     def delete(self, table: str, /, **where: object) -> None:
-        self.execute(f"DELETE FROM {self.table(table)} {self._where(where)}", *where.values())
+        self.execute(f"DELETE FROM {self.table(table)} {self._where(where)}", *_given(where))
 
     def prepare(self) -> None:
         """Create the dataset, dlt's tables and ours, or add the columns that an older version did not have."""
@@ -142,8 +179,10 @@ class DestinationAdapter(ABC):
             name: {column.lower() for column in schema.get_table_columns(name)} for name in schema.dlt_table_names()
         }
         present = self.columns_of(wanted) if self.client.is_storage_initialized() else {}
+        self._own_columns = present
         if all(columns <= present.get(name, set()) for name, columns in wanted.items()):
             return
+        self._own_columns = None
         # dlt's own tables are made here too, because the first loads of two sources would race to create them.
         with self.lock("setup"):
             self.client.initialize_storage()
@@ -157,11 +196,19 @@ class DestinationAdapter(ABC):
 
     def migrate(self, tables: Iterable[str]) -> None:
         """Create `tables` of the client's schema, or add their missing columns."""
-        with self.client.maybe_ddl_transaction():
-            self.client._execute_schema_update_sql(list(tables), store_schema=False)
+        update_tables(self.client, tables)
 
     def _where(self, where: Mapping[str, object]) -> str:
-        return "WHERE " + (" AND ".join(f"{self.column(name)} = %s" for name in where) or "1 = 1")
+        return "WHERE " + (
+            " AND ".join(
+                f"{self.column(name)} {'IS NULL' if value is None else '= %s'}" for name, value in where.items()
+            )
+            or "1 = 1"
+        )
+
+
+def _given(where: Mapping[str, object]) -> list[object]:
+    return [value for value in where.values() if value is not None]
 
 
 def _placeholder(value: object) -> str:

@@ -24,14 +24,14 @@ _VALUE_BYTES_PER_INSERT = 500_000  # half of the 1 MB that a query may have
 class BigQueryAdapter(DestinationAdapter):
     """Every write is a job named after the lease it runs under, so a new holder can wait out the last one's."""
 
-    def __init__(self, client: SqlJobClientBase, patience: timedelta) -> None:
-        super().__init__(client, patience)
+    def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
+        super().__init__(client, lock_timeout)
         self._leases: list[Lease] = []
         self._seconds = _lease_seconds()
         self._queues = True
-        self.adopt(client)
+        self.patch_client(client)
 
-    def adopt(self, client: SqlJobClientBase) -> None:
+    def patch_client(self, client: SqlJobClientBase) -> None:
         from dlt_ops_provider.destinations.bigquery_jobs import Jobs
 
         Jobs(self._job_prefix).take_over(client)
@@ -41,10 +41,10 @@ class BigQueryAdapter(DestinationAdapter):
         from dlt_ops_provider.destinations.bigquery_lease import Lease
 
         lease = Lease(self.client, name, self._seconds)
-        with lease.held(self.patience if self._queues else timedelta(0)) as got_it:
+        with lease.held(self.lock_timeout if self._queues else timedelta(0)) as got_it:
             if not got_it:
                 raise DestinationBusyError(
-                    f"another load held the lock on {name} for more than {self.patience.total_seconds():g} s; "
+                    f"another load held the lock on {name} for more than {self.lock_timeout.total_seconds():g} s; "
                     "let it finish, or raise lock_timeout under [dlt_ops]"
                 )
             self._leases.append(lease)
@@ -61,7 +61,7 @@ class BigQueryAdapter(DestinationAdapter):
         # Taking a lease costs seconds. So fifty first runs do not queue for it: each looks again for the tables.
         retrying = Retrying(
             retry=retry_if_exception_type(DestinationBusyError),
-            stop=stop_after_delay(self.patience),
+            stop=stop_after_delay(self.lock_timeout),
             wait=wait_random_exponential(max=10),
             reraise=True,
         )
@@ -71,7 +71,7 @@ class BigQueryAdapter(DestinationAdapter):
         finally:
             self._queues = True
 
-    def json_text(self, expression: str) -> str:
+    def as_text(self, expression: str) -> str:
         return f"TO_JSON_STRING({expression})"
 
     def instant(self, text: str) -> str:

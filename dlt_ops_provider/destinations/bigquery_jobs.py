@@ -14,6 +14,7 @@ from google.api_core.exceptions import Conflict, GoogleAPICallError
 from tenacity import Retrying, before_sleep_log, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from dlt_ops_provider.destinations.target import causes
+from dlt_ops_provider.dlt_bridge.clients import around_connecting, around_schema_updates, around_scripts
 
 log = logging.getLogger(__name__)
 
@@ -61,21 +62,17 @@ class Jobs:
 
     def take_over(self, client: Any) -> None:
         """Route the statements and load jobs of a dlt client, not yet connected, through here."""
-        sql = client.sql_client
-        open_connection, execute_many = sql.open_connection, sql.execute_many
 
-        def open_routed() -> Any:
-            native = open_connection()
+        def route(native: Any) -> None:
             native.query_and_wait = partial(self._query, native, native.query_and_wait)
             for method in ("load_table_from_file", "load_table_from_uri"):
                 setattr(native, method, partial(self._load, native, getattr(native, method)))
-            return native
 
-        sql.open_connection = open_routed
+        around_connecting(client.sql_client, route)
         # dlt opens transactions in a session, which outlives a killed process and keeps its tables locked.
         client.capabilities.supports_transactions = False
-        sql.execute_many = lambda statements, *args, **kwargs: execute_many(_atomic(statements), *args, **kwargs)
-        client._execute_schema_update_sql = partial(_update_schema, client._execute_schema_update_sql)
+        around_scripts(client.sql_client, _atomic)
+        around_schema_updates(client, _update_schema)
 
     def _query(self, native: Any, read: Callable[..., Any], statement: str, job_config: Any, **options: Any) -> Any:
         if statement.lstrip().upper().startswith("SELECT"):

@@ -41,9 +41,9 @@ class Lease:
         """How the id of each job starts that any holder of this name sends."""
 
     @contextmanager
-    def held(self, patience: timedelta) -> Iterator[bool]:
-        """Hold the lease, with the jobs of earlier holders ended. Gives False if that takes longer than `patience`."""
-        deadline = time.monotonic() + patience.total_seconds()
+    def held(self, lock_timeout: timedelta) -> Iterator[bool]:
+        """Hold the lease, with the jobs of earlier holders ended. False if that takes longer than `lock_timeout`."""
+        deadline = time.monotonic() + lock_timeout.total_seconds()
         if not _poll(self._take, deadline):
             yield False
             return

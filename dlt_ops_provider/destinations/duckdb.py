@@ -2,13 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from dlt.common.schema.typing import TTableSchemaColumns
 from dlt.destinations.exceptions import DatabaseException, DestinationConnectionError
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.live import from_information_schema
 from dlt_ops_provider.errors import DestinationBusyError
 
 log = logging.getLogger(__name__)
@@ -17,17 +19,14 @@ log = logging.getLogger(__name__)
 class DuckDBAdapter(DestinationAdapter):
     """One process at a time can open the file; dlt's own connections in that process share ours."""
 
-    arrow_types = frozenset(
-        ("text", "bigint", "double", "bool", "timestamp", "date", "time", "decimal", "binary", "json")
-    )
-    file_format = "parquet"
+    parquet_serves = ("parquet",)
 
     @property
-    def _file(self) -> Path:
+    def file(self) -> Path:
         return Path(self.client.config.credentials.database)  # type: ignore[union-attr]
 
     def address(self) -> tuple[str, str]:
-        return f"duckdb://{self._file}", f"{self._file.stem}.{self.client.sql_client.dataset_name}"
+        return f"duckdb://{self.file}", f"{self.file.stem}.{self.client.sql_client.dataset_name}"
 
     def ignore_order(self) -> None:
         # Keeping the order holds a large file's rows in memory. The settings end with the last connection.
@@ -35,11 +34,14 @@ class DuckDBAdapter(DestinationAdapter):
         with suppress(DatabaseException):  # older versions of DuckDB have no such setting
             self.execute("SET GLOBAL write_buffer_row_group_count = 1")
 
+    def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
+        return from_information_schema(self, tables)
+
     def instant(self, text: str) -> str:
         return f"TRY_CAST({text} AS TIMESTAMPTZ)"
 
     def exists(self) -> bool:
-        return self._file.exists()
+        return self.file.exists()
 
     def lock(self, name: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -55,17 +57,17 @@ class DuckDBAdapter(DestinationAdapter):
 
     @contextmanager
     def connect(self) -> Iterator[None]:
-        deadline = time.monotonic() + self.patience.total_seconds()
+        deadline = time.monotonic() + self.lock_timeout.total_seconds()
         waiting = False
         while not self._open():
             if time.monotonic() >= deadline:
                 raise DestinationBusyError(
-                    f"another process held {self._file} for more than {self.patience.total_seconds():g} s; "
+                    f"another process held {self.file} for more than {self.lock_timeout.total_seconds():g} s; "
                     "close it there, or raise lock_timeout under [dlt_ops]"
                 )
             if not waiting:
                 log.warning(
-                    "Waiting up to %g s for another process to close %s", self.patience.total_seconds(), self._file
+                    "Waiting up to %g s for another process to close %s", self.lock_timeout.total_seconds(), self.file
                 )
             waiting = True
             time.sleep(0.1)

@@ -1,15 +1,17 @@
 """Postgres, where the lock is an advisory lock on a connection of its own."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from dlt.common.schema.typing import TTableSchemaColumns
 from dlt.destinations.job_client_impl import SqlJobClientBase
 from dlt.destinations.sql_client import SqlClientBase
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.live import from_information_schema
+from dlt_ops_provider.dlt_bridge.postgres import load_parquet_with
 from dlt_ops_provider.errors import ConnectionLostError, DestinationBusyError
 
 # Lets the server notice a holder whose machine vanished, within about a minute, and never drop one that is idle.
@@ -19,15 +21,14 @@ _SETTINGS = {
     "tcp_keepalives_count": 3,
     "statement_timeout": 0,
 }
-# Arrow goes in as CSV, where NUL is refused, and a line `\.` ends the data.
-_NOT_FOR_COPY = r"\x00|(?m:^\\\.\r?$)"
 
 
 class PostgresAdapter(DestinationAdapter):
     """Each of dlt's connections shares a second lock, so a new holder can wait out the last one's stragglers."""
 
-    arrow_types = frozenset(("text", "bigint", "double", "bool", "timestamp", "date", "time", "decimal", "json"))
-    unsafe_text = _NOT_FOR_COPY
+    parquet_serves = ("parquet", "csv")
+    keeps_nul = False
+    most_columns = 1590  # of 1,600, with room for those of dlt
 
     _holder: int
     _writers: int
@@ -38,7 +39,7 @@ class PostgresAdapter(DestinationAdapter):
 
         lock, writers = self._key(name, "lock"), self._key(name, "writers")
         dsn = self.client.config.credentials.to_native_representation()  # type: ignore[union-attr]
-        settings = {**_SETTINGS, "lock_timeout": max(1, int(self.patience.total_seconds() * 1000))}
+        settings = {**_SETTINGS, "lock_timeout": max(1, int(self.lock_timeout.total_seconds() * 1000))}
         with psycopg.connect(dsn, autocommit=True) as connection:
             for setting, value in settings.items():
                 connection.execute("SELECT set_config(%s, %s, false)", (setting, str(value)))
@@ -48,7 +49,7 @@ class PostgresAdapter(DestinationAdapter):
                 connection.execute("SELECT pg_advisory_lock(%s)", (writers,))
             except psycopg.errors.LockNotAvailable:
                 raise DestinationBusyError(
-                    f"another load held the lock on {name} for more than {self.patience.total_seconds():g} s; "
+                    f"another load held the lock on {name} for more than {self.lock_timeout.total_seconds():g} s; "
                     "let it finish, or raise lock_timeout under [dlt_ops]"
                 ) from None
             connection.execute("SELECT pg_advisory_unlock(%s)", (writers,))
@@ -60,15 +61,16 @@ class PostgresAdapter(DestinationAdapter):
                 if not self.client.sql_client.native_connection.closed:
                     self.execute("SELECT pg_advisory_unlock_shared(%s)", writers)
 
-    def loads_exactly(self, file: Path) -> bool:
-        from dlt_ops_provider.destinations.postgres_copy import survives
+    def patch_client(self, client: SqlJobClientBase) -> None:
+        from dlt_ops_provider.destinations.postgres_copy import copy
 
-        return survives(file, _NOT_FOR_COPY)
+        load_parquet_with(client, copy)
 
-    def adopt(self, client: SqlJobClientBase) -> None:
-        from dlt_ops_provider.destinations.postgres_copy import take_over
+    def expect_many_rows(self) -> None:
+        self.execute("SET enable_nestloop = off")
 
-        take_over(client)
+    def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
+        return from_information_schema(self, tables)
 
     def address(self) -> tuple[str, str]:
         server: Any = self.client.config.credentials

@@ -1,51 +1,59 @@
-"""Arrow tables reach Postgres as CSV, through COPY. This keeps their values as they were."""
+"""Loads a Parquet file into Postgres through COPY, in its text format: CSV has no form for a line `\\.`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from dlt.destinations.impl.postgres.postgres import PostgresCsvCopyJob
+
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_ROWS_AT_ONCE = 10_000
 
 
-def survives(file: Path, unsafe_text: str) -> bool:
-    """Whether CSV can hold a Parquet file's values. It has no form for lists, structs or bytes."""
-    with pq.ParquetFile(file) as reader:
-        kinds = {field.name: _plain(field.type) for field in reader.schema_arrow}
-        if any(pa.types.is_nested(kind) or "binary" in str(kind) for kind in kinds.values()):
-            return False
-        texts = [name for name, kind in kinds.items() if "string" in str(kind) and not name.startswith("_dlt_")]
-        columns = (column for batch in reader.iter_batches(columns=texts) for column in batch.columns)
-        return not any(
-            pc.any(pc.match_substring_regex(c.cast(pa.large_string()), unsafe_text)).as_py() for c in columns
+def copy(sql_client: Any, table: str, file: Path) -> None:
+    with (
+        pq.ParquetFile(file) as reader,
+        sql_client.begin_transaction(),
+        sql_client.native_connection.cursor() as cursor,
+    ):
+        columns = ", ".join(map(sql_client.escape_column_name, reader.schema_arrow.names))
+        statement = f"COPY {sql_client.make_qualified_table_name(table)} ({columns}) FROM STDIN WITH (ENCODING 'UTF8')"
+        cursor.copy_expert(statement, _Stream(map(_lines, reader.iter_batches(_ROWS_AT_ONCE, use_threads=False))))
+
+
+class _Stream:
+    """psycopg2 sends whatever `read` returns, however long."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+
+    def read(self, size: int = -1) -> bytes:
+        return next(filter(None, self._chunks), b"")
+
+    readline = read
+
+
+def _lines(batch: Any) -> bytes:
+    tab, end, nothing = (pa.scalar(text, pa.large_string()) for text in ("\t", "\n", ""))
+    rows = pc.binary_join_element_wise(*map(_text, batch.columns), tab, null_handling="replace", null_replacement="\\N")
+    lines = pc.binary_join_element_wise(rows, nothing, end)
+    _, offsets, content = lines.buffers()
+    return bytes(content[: np.frombuffer(offsets, np.int64)[len(lines)]]) if len(lines) else b""
+
+
+def _text(array: Any) -> Any:
+    if pa.types.is_binary(array.type) or pa.types.is_fixed_size_binary(array.type):
+        return pa.array(
+            [None if value is None else f"\\\\x{value.hex()}" for value in array.to_pylist()], pa.large_string()
         )
-
-
-def take_over(client: Any) -> None:
-    """Have a client's CSV files loaded by `_Copy`."""
-    create = client.create_load_job
-
-    def create_load_job(table: Any, file_path: str, *rest: Any, **options: Any) -> Any:
-        job = create(table, file_path, *rest, **options)
-        # CSV that a resource asks for itself can come from dicts, where "" does stand for null.
-        return _Copy(file_path) if isinstance(job, PostgresCsvCopyJob) and not table.get("file_format") else job
-
-    client.create_load_job = create_load_job
-
-
-class _Copy(PostgresCsvCopyJob):
-    def run(self) -> None:
-        client = self._job_client
-        # dlt has COPY turn empty text into null in each nullable column, though Arrow writes the two differently.
-        client.schema = client.schema.clone()
-        for column in client.schema.tables[self.load_table_name]["columns"].values():
-            column["nullable"] = False
-        try:
-            super().run()
-        except Exception as error:  # unsorted, a row that Postgres refuses would pass for a lost connection
-            raise client.sql_client._make_database_exception(error) from None
-
-
-def _plain(kind: Any) -> Any:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    if pa.types.is_timestamp(array.type) and array.type.tz:  # Arrow looks up the zone for each value
+        naive = array.cast(pa.timestamp(array.type.unit)).cast(pa.large_string())
+        return pc.binary_join_element_wise(naive, pa.scalar("Z", pa.large_string()), pa.scalar("", pa.large_string()))
+    text = array.cast(pa.large_string())
+    content = array.buffers()[2].to_pybytes() if pa.types.is_string(array.type) and array.buffers()[2] else b""
+    for special, escaped in _ESCAPES.items():
+        text = pc.replace_substring(text, special, escaped) if special.encode() in content else text
+    return text

@@ -1,13 +1,12 @@
 """A source's destination and dataset, with a dlt pipeline that works in a scratch folder."""
 
 import json
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import dlt
 from dlt.common.configuration.exceptions import ConfigFieldMissingException, ConfigurationException
@@ -15,15 +14,18 @@ from dlt.common.destination.client import WithStateSync
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.exceptions import MissingDependencyException, TransientException
 from dlt.common.schema import Schema
-from dlt.common.time import increasing_precise_time
-from dlt.destinations.job_client_impl import SqlJobClientBase
+from dlt.common.schema.typing import TTableSchemaColumns
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.capability import adapter_type, resolve_destination
+from dlt_ops_provider.destinations.migration import NewColumns
+from dlt_ops_provider.dlt_bridge.clients import load_id_of, remember_capabilities
+from dlt_ops_provider.dlt_bridge.packages import use_schema
 from dlt_ops_provider.errors import ConfigError, ConnectionLostError, DestinationError, DltOpsError, SecretError
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.scratch import scratch
-from dlt_ops_provider.runtime.secrets import destination_secrets
+from dlt_ops_provider.plugins import Registry
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.project.scratch import scratch
+from dlt_ops_provider.tables.types import Storage
 
 
 @dataclass
@@ -32,86 +34,123 @@ class Target:
 
     name: str
     pipeline: dlt.Pipeline
+    client: Any
     adapter: DestinationAdapter | None
+    _is_connected: bool = field(default=False, init=False)
 
     @property
     def is_absent(self) -> bool:
         """Whether even connecting would create the destination."""
         return bool(self.adapter and not self.adapter.exists())
 
+    @property
+    def storage(self) -> Storage:
+        capabilities, limits_text = self.client.capabilities, False
+        if capabilities.type_mapper:
+            with suppress(Exception):  # each mapper refuses in its own way
+                column = {"name": "text", "data_type": "text", "precision": 37}
+                limits_text = "37" in capabilities.get_type_mapper().to_destination_type(column, {"name": "table"})
+        adapter = self.adapter or DestinationAdapter
+        is_sql_text = capabilities.preferred_loader_file_format == "insert_values" and not adapter.parquet_serves
+        return Storage(capabilities, adapter.keeps_nul and not is_sql_text, limits_text, adapter.most_columns)
+
     @contextmanager
-    def connected(self) -> Iterator[None]:
-        """Connect the adapter, waiting if the destination is busy. What goes wrong inside is the destination's."""
+    def connected(self, *, hide_rows: bool = False) -> Iterator[None]:
+        """Connect, waiting if the destination is busy. What goes wrong inside is the destination's.
+
+        With `hide_rows`, its own words are left out, as a database quotes the row that it refuses.
+        """
+        if self._is_connected:
+            yield
+            return
         try:
-            with self.adapter.connect() if self.adapter else nullcontext():
+            with self.adapter.connect() if self.adapter else self.client:
+                self._is_connected = True
                 yield
         except DltOpsError:
             raise
         except Exception as error:
-            passing = any(isinstance(cause, TransientException | ConnectionLostError) for cause in causes(error))
+            if ours := next((cause for cause in causes(error) if isinstance(cause, DltOpsError)), None):
+                raise ours from None
+            passing = any(isinstance(cause, TransientException) for cause in causes(error)[1:] or [error])
+            said = _without_rows(causes(error)[-1]) if hide_rows and self._is_connected else first_cause(error)
             raise (ConnectionLostError if passing else DestinationError)(
-                f"destination {self.name!r}: {first_cause(error)}"
+                f"destination {self.name!r}: {said}"
             ) from error
+        finally:
+            self._is_connected = False
 
     def state_id(self) -> str | None:
         """The load that last moved the cursor: None before the first, or where the destination keeps no state."""
-        with self.pipeline.destination_client() as client:
-            if not isinstance(client, WithStateSync):
-                return None
-            try:
-                state = client.get_stored_state(self.pipeline.pipeline_name)
-            except DestinationUndefinedEntity:
-                return None
-        return state._dlt_load_id if state else None
+        with suppress(DestinationUndefinedEntity):
+            if isinstance(self.client, WithStateSync) and (
+                state := self.client.get_stored_state(self.pipeline.pipeline_name)
+            ):
+                return load_id_of(state)
+        return None
 
-    def restore(self, schema_name: str, *, stateless: bool) -> None:
-        """Take the state and the schema from the destination.
+    def restore(self, schema_name: str) -> Schema | None:
+        """Take the state and the schema from the destination, and return the schema.
 
-        dlt finds the schema through the state, which neither a window nor a load that died has stored.
-        With `stateless`, their schema is taken too.
+        dlt finds the schema through the state, which a window does not store.
         """
         self.pipeline.sync_destination()
-        if stateless and not self.pipeline.schema_names and (stored := self.stored_schema(schema_name)):
-            self.pipeline._inject_schema(stored)
-
-    @staticmethod
-    def stay_ahead_of(load_id: str | None) -> None:
-        """The state with the highest load id wins, and a load id is this machine's clock, which may be behind."""
-        floor = float(load_id or 0) + 0.001 + random.SystemRandom().random() / 10
-        increasing_precise_time._last = max(increasing_precise_time._last, floor)
+        if (
+            schema_name not in self.pipeline.schema_names
+            and self.adapter
+            and (stored := self.stored_schema(schema_name))
+        ):
+            use_schema(self.pipeline, stored)
+        return self.pipeline.schemas[schema_name] if schema_name in self.pipeline.schema_names else None
 
     def stored_schema(self, name: str) -> Schema | None:
         """The schema that the latest load stored, whether or not that load finished."""
-        with self.pipeline.destination_client() as client:
-            try:
-                stored = client.get_stored_schema(name) if isinstance(client, WithStateSync) else None
-            except DestinationUndefinedEntity:
-                return None
-        return Schema.from_dict(json.loads(stored.schema)) if stored else None
+        with suppress(DestinationUndefinedEntity):
+            if isinstance(self.client, WithStateSync) and (stored := self.client.get_stored_schema(name)):
+                return Schema.from_dict(json.loads(stored.schema))
+        return None
+
+
+class LiveTables:
+    """Each table's columns, read once, and without those that loads which have not landed were adding."""
+
+    def __init__(self, target: Target, unlanded: Iterable[NewColumns] = ()) -> None:
+        self._target, self._unlanded = target, list(unlanded)
+        self._known: dict[str, TTableSchemaColumns] = {}
+
+    def __call__(self, table: str) -> TTableSchemaColumns:
+        self.read([table])
+        return self._known[table]
+
+    def read(self, tables: Iterable[str]) -> None:
+        """Ask for several at once."""
+        wanted, target = [table for table in dict.fromkeys(tables) if table not in self._known], self._target
+        self._known |= {table: {} for table in wanted}
+        wanted = [table for table in wanted if not table.lower().startswith("_dlt_")]
+        if wanted and target.adapter and not target.is_absent:
+            with target.connected():
+                found = target.adapter.live_columns(wanted)
+            for table, columns in found.items():
+                added = [each[table] for each in self._unlanded if table in each]
+                gone = {name.lower() for names in added for name in (columns if names is None else names)}
+                self._known[table] = {name: column for name, column in columns.items() if name.lower() not in gone}
 
 
 @contextmanager
-def open_target(
-    job: Job, dataset: str | None, *, folder: Path | None = None, patience: timedelta | None = None
-) -> Iterator[Target]:
-    """The job's target, not yet connected. The pipeline starts empty, or from what `folder` holds."""
-    name = job.source.destination
-    if not (name and dataset):
-        job.require_sound_config()
-    assert name and dataset
-    job.use_secrets(destination_secrets(job.source))
-    kind = adapter_type(name, job.registry)
-    with nullcontext(folder) if folder else scratch() as pipelines_dir:
-        pipeline = dlt.pipeline(
-            job.source.pipeline_name, str(pipelines_dir), destination=resolve_destination(name), dataset_name=dataset
-        )
+def open_target(source: Source, dataset: str, registry: Registry, lock_timeout: timedelta) -> Iterator[Target]:
+    """A source's target, not yet connected. Its pipeline starts empty."""
+    name = source.destination
+    assert name
+    kind, destination = adapter_type(name, registry), resolve_destination(name)
+    remember_capabilities(destination)
+    with scratch() as folder:
+        pipeline = dlt.pipeline(source.pipeline_name, str(folder), destination=destination, dataset_name=dataset)
         try:
-            # The folder remembers the root on the machine that extracted, and DuckDB's default path hangs on it.
+            # DuckDB's default path hangs on this, which would be the working directory.
             pipeline.set_local_state_val("initial_cwd", str(Path(pipeline.run_context.local_dir).absolute()))
-            pipeline.destination = resolve_destination(name)
+            pipeline.destination = destination
             client = _client(pipeline, name)
-            patience = job.project.settings.lock_timeout if patience is None else patience
-            yield Target(name, pipeline, kind(client, patience) if kind else None)
+            yield Target(name, pipeline, client, kind(client, lock_timeout) if kind else None)
         finally:
             if pipeline.is_active:
                 pipeline.deactivate()
@@ -129,9 +168,18 @@ def first_cause(error: BaseException) -> str:
     return f"{type(first).__name__}: {str(first).strip()}"
 
 
-def _client(pipeline: dlt.Pipeline, name: str) -> SqlJobClientBase:
+def _without_rows(error: BaseException) -> str:
+    facts = (
+        (kind, getattr(getattr(error, "diag", None), f"{kind}_name", None))
+        for kind in ("table", "column", "constraint")
+    )
+    named = "".join(f", {kind} {name}" for kind, name in facts if name)
+    return f"{type(error).__name__}{named}; its message is left out, as it may quote a sensitive value"
+
+
+def _client(pipeline: dlt.Pipeline, name: str) -> Any:
     try:
-        client = pipeline.destination_client()
+        return pipeline.destination_client()
     except ConfigFieldMissingException as error:
         raise SecretError(
             f"destination {name!r} lacks {', '.join(error.fields)}; name an Airflow Connection with destination_conn, "
@@ -141,5 +189,3 @@ def _client(pipeline: dlt.Pipeline, name: str) -> SqlJobClientBase:
         raise ConfigError(f"destination {name!r} needs a package that is not installed: {error}") from error
     except ConfigurationException as error:
         raise ConfigError(f"destination {name!r}: {error}") from error
-    client.schema = client.schema.clone()  # our tables are added to it, and must stay out of the source's schema
-    return cast(SqlJobClientBase, client)

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.capability import require_capabilities
-from dlt_ops_provider.destinations.target import Target, open_target
+from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import DltOpsError
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.redaction import redact
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.store import Store
 
 
 class NeverRanError(DltOpsError):
@@ -16,18 +17,26 @@ class NeverRanError(DltOpsError):
 
 
 @contextmanager
-def reach(job: Job, dataset: str | None, feature: str) -> Iterator[tuple[Target, DestinationAdapter]]:
+def open_destination(
+    ctx: SourceContext, dataset: str | None, feature: str
+) -> Iterator[tuple[Target, DestinationAdapter]]:
     """The target, not yet connected. Refuses a destination without an adapter, and never creates one."""
     try:
-        with job.active():
-            job.require_sound_config()
-            assert job.source.destination
-            require_capabilities(job.source.destination, job.registry, [feature])
-            with open_target(job, dataset or job.source.dataset) as target:
+        with ctx.active():
+            ctx.require_sound_config()
+            assert ctx.source.destination
+            require_capabilities(ctx.source.destination, ctx.registry, [feature])
+            with ctx.open_target(dataset or ctx.source.dataset) as target:
                 assert target.adapter
                 if target.is_absent:
-                    raise NeverRanError(f"source {job.name!r} has never run")
+                    raise NeverRanError(f"source {ctx.name!r} has never run")
                 yield target, target.adapter
     except DltOpsError as error:
         error.args = (redact(str(error)),)
         raise error from None
+
+
+@contextmanager
+def open_store(ctx: SourceContext, dataset: str | None, feature: str) -> Iterator[Store]:
+    with open_destination(ctx, dataset, feature) as (target, adapter), target.connected():
+        yield Store(adapter, ctx.source)

@@ -1,20 +1,22 @@
 """A backfill from the command line: one ordinary run for each chunk of a window."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
 
-from dlt_ops_provider.destinations.ledger import RunRow, read_history
-from dlt_ops_provider.errors import DltOpsError, WindowError
+from dlt_ops_provider.errors import AssertionFailedError, DltOpsError, SourceError, SourceImportError, WindowError
+from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.project.window import Window
-from dlt_ops_provider.runtime.job import Job
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.runner import run_stages, verify_again
+from dlt_ops_provider.store.ledger import RunRow, RunState
 
 MOST_CHUNKS = 10_000
+_FAILURES_IN_A_ROW = 3
+"""So many errors of the source, and it is the source that is down."""
 
 
 @dataclass(frozen=True)
@@ -32,49 +34,57 @@ class Backfill:
     """The same range, chunk size and resources make the same backfill, which carries on where it stopped."""
 
     def __init__(
-        self, job: Job, whole: Window, size: timedelta, resources: tuple[str, ...], dataset: str | None
+        self, ctx: SourceContext, whole: Window, size: timedelta, resources: tuple[str, ...], dataset: str | None
     ) -> None:
         if not size:
             raise WindowError("--chunk must be longer than zero")
-        self.windows = list(islice(whole.chunks(size, job.source.zone), MOST_CHUNKS + 1))
+        self.windows = list(islice(whole.chunks(size, ctx.source.zone), MOST_CHUNKS + 1))
         if len(self.windows) > MOST_CHUNKS:
             raise WindowError(f"{whole} makes more than {MOST_CHUNKS:,} chunks of {size}; choose a larger --chunk")
-        identity = f"{job.name} {whole} {size} {sorted(resources)}"
+        identity = f"{ctx.name} {whole} {size} {sorted(resources)}"
         self.id = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        self._job, self._whole, self._resources, self._dataset = job, whole, resources, dataset
+        self._ctx, self._whole, self._resources, self._dataset = ctx, whole, resources, dataset
 
     def run(self) -> Iterator[Chunk]:
-        """Run the unfinished chunks, oldest first. A chunk's own failure stops no other; a refusal stops them all."""
-        job = self._job
-        history = read_history(job, dataset=self._dataset, patience=job.project.settings.lock_timeout)
+        """Run the unfinished chunks, oldest first. A fault that is not a chunk's own would only be repeated."""
+        ctx = self._ctx
+        history = read_history(ctx, dataset=self._dataset, lock_timeout=ctx.project.settings.lock_timeout)
         landed = {
             row.window_start: row
             for row in sorted(history.runs, key=lambda row: row.status == "completed")
-            if row.backfill_id == self.id and not row.cleaned_at and row.landed_whole
+            if row.backfill_id == self.id
+            and not row.cleaned_at
+            and row.state.has_landed
+            and row.state != RunState.PARTIAL
         }
+        failures = 0
         for window in self.windows:
             earlier = landed.get(window.start)
             if earlier and earlier.status == "completed":
                 yield Chunk(window)
                 continue
             run = Run(
-                source=job.name,
+                source=ctx.name,
                 trigger="backfill",
                 backfill_id=self.id,
                 resources=self._resources,
                 dataset=self._dataset,
                 window=window,
-                asked=self._whole,
+                requested_range=self._whole,
             )
             try:
-                done = verify_again(job, _as_recorded(run, earlier)) if earlier else run_stages(job, run)
+                done = verify_again(ctx, _as_recorded(run, earlier)) if earlier else run_stages(ctx, run)
+                failures = 0
                 yield Chunk(window, done, loaded_before=bool(earlier))
-            except DltOpsError as error:
-                if not error.quotes_rows:  # then it is not about this chunk's data, and would only be repeated
+            except AssertionFailedError as error:
+                failures = 0
+                yield Chunk(window, error=error)
+            except SourceError as error:
+                if (failures := failures + 1) == _FAILURES_IN_A_ROW or isinstance(error, SourceImportError):
                     raise
                 yield Chunk(window, error=error)
 
 
 def _as_recorded(run: Run, row: RunRow) -> Run:
-    rows = json.loads(row.records_by_resource or "{}")
-    return run.but(run_id=row.run_id, destination=row.destination, dataset=row.dataset, rows_by_resource=rows)
+    rows = row.landed.rows
+    return run.replace(run_id=row.run_id, destination=row.destination, dataset=row.dataset, rows_by_resource=rows)

@@ -8,16 +8,16 @@ from dlt.common.schema import Schema
 from dlt.pipeline.helpers import pipeline_drop
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.ledger import Ledger, RunRow
-from dlt_ops_provider.destinations.pending import PendingLoads
 from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.dlt_bridge.clients import LoadHooks, stay_ahead_of
 from dlt_ops_provider.errors import ConfigError, StaleRunError
-from dlt_ops_provider.extraction.tables import tables_of
-from dlt_ops_provider.extraction.wiring import select
-from dlt_ops_provider.operations.access import NeverRanError, reach
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.stages import package
+from dlt_ops_provider.operations.access import NeverRanError, open_destination
+from dlt_ops_provider.rows.wiring import select
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.handoff import Handoff
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.ledger import RunRow
+from dlt_ops_provider.tables.declared import tables_of
 
 
 @dataclass
@@ -38,18 +38,18 @@ class Cleaning:
 class Clean:
     """The destination is not held between `plan` and `apply`, as a person may take any time to answer."""
 
-    job: Job
+    ctx: SourceContext
     resources: Sequence[str]
     dataset: str | None
     local: bool
     remote: bool
 
     def plan(self) -> Cleaning:
-        cleaning = Cleaning(folders=Handoff(self.job).run_ids() if self.local else [])
+        cleaning = Cleaning(folders=Handoff(self.ctx).run_ids() if self.local else [])
         if self.remote:
             with (
                 suppress(NeverRanError),
-                reach(self.job, self.dataset, "clean") as (target, adapter),
+                open_destination(self.ctx, self.dataset, "clean") as (target, adapter),
                 target.connected(),
             ):
                 if drop := self._drop(target, adapter):
@@ -60,44 +60,45 @@ class Clean:
     def apply(self, agreed: Cleaning) -> None:
         if agreed.tables or agreed.cursors or agreed.chunks:
             with self._locked() as (target, adapter):
-                ledger = Ledger(adapter, self.job.name)
-                PendingLoads(ledger, self.job.source.pipeline_name).settle()
+                store = Store(adapter, self.ctx.source)
+                store.pending.settle()
                 drop = self._drop(target, adapter)
                 if drop and not set(drop.info["tables"]) <= set(agreed.tables):
                     raise StaleRunError("a run has made new tables since the plan was shown; run clean again")
                 # Before the drop: if that fails, redoing a chunk is harmless, and skipping one is not.
                 for backfill_id in {row.backfill_id for row in self._finished_chunks(adapter)}:
-                    ledger.forget_chunks(backfill_id)
+                    store.ledger.forget_chunks(backfill_id)
                 if drop:
-                    target.stay_ahead_of(target.state_id())
-                    package.supervise(target, adapter, lambda chain: None)
+                    stay_ahead_of(target.state_id())
+                    store.coverage.forget_tables(drop.info["tables"])
+                    LoadHooks(target.pipeline.destination, adapter.patch_client, adapter.fence)
                     drop()
         for run_id in agreed.folders:
-            Handoff(self.job).discard(run_id)
+            Handoff(self.ctx).discard(run_id)
 
     @contextmanager
     def _locked(self) -> Iterator[tuple[Target, DestinationAdapter]]:
-        with reach(self.job, self.dataset, "clean") as (target, adapter), target.connected():
+        with open_destination(self.ctx, self.dataset, "clean") as (target, adapter), target.connected():
             adapter.prepare()
-            with adapter.lock(self.job.name):
+            with adapter.lock(self.ctx.name):
                 yield target, adapter
 
     def _finished_chunks(self, adapter: DestinationAdapter) -> list[RunRow]:
-        runs = Ledger(adapter, self.job.name).runs()
+        runs = Store(adapter, self.ctx.source).ledger.runs()
         return [row for row in runs if row.backfill_id and row.dlt_run_id and not row.cleaned_at]
 
     def _drop(self, target: Target, adapter: DestinationAdapter) -> pipeline_drop | None:
-        target.restore(self.job.name, stateless=True)
+        target.restore(self.ctx.name)
         if not target.pipeline.default_schema_name:
             return None
         names: list[str] = []
         siblings: dict[str, list[str]] = {}
         if self.resources:
             # A resource that shares a cursor with one that is cleaned would get all of its rows a second time.
-            source = self.job.describe_source()
+            source = self.ctx.describe_source()
             siblings = tables_of(source)
             if set(self.resources) <= source.resources.keys():
-                select(source, self.resources)
+                select(source, self.resources, with_tables=False)
                 names = [resource.name for resource in source.resources.extracted]
         drop = pipeline_drop(target.pipeline, sorted({*self.resources, *names}), drop_all=not self.resources)
         cleaned = {*self.resources, *names}
@@ -109,7 +110,7 @@ class Clean:
                     f"add `-r {sibling}` to clean them together"
                 )
         if self.resources and drop.is_empty:
-            raise ConfigError(f"source {self.job.name!r} has no table or cursor for {', '.join(self.resources)}")
+            raise ConfigError(f"source {self.ctx.name!r} has no table or cursor for {', '.join(self.resources)}")
         for other in _other_schemas(target, adapter, drop.schema.name):
             if shared := set(drop.info["tables"]).intersection(other.data_table_names(seen_data_only=True)):
                 raise ConfigError(

@@ -8,18 +8,17 @@ from typing import Any
 from dlt_ops_provider.contracts.compatibility import Change, compare
 from dlt_ops_provider.contracts.declared import Declared, declare
 from dlt_ops_provider.contracts.export import export
-from dlt_ops_provider.contracts.names import plain
 from dlt_ops_provider.contracts.reflection import stored_columns
 from dlt_ops_provider.contracts.shape import Column, Shape
-from dlt_ops_provider.destinations.target import open_target
+from dlt_ops_provider.dlt_bridge.context import dlt_context
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.operations.revision import project_at
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.rules.sandbox.client import open_sandbox
 from dlt_ops_provider.rules.sandbox.facts import Inspection, Outcome, Request
-from dlt_ops_provider.runtime.dlt_context import dlt_context
-from dlt_ops_provider.runtime.job import Job
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.tables.names import plain
 
 log = logging.getLogger(__name__)
 
@@ -32,23 +31,23 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
 
 
-def export_contract(job: Job) -> dict[str, Any]:
+def export_contract(ctx: SourceContext) -> dict[str, Any]:
     """A source's contract. Columns that neither a model nor a contract declares come from the loaded schema."""
-    job.require_sound_config()
+    ctx.require_sound_config()
     with open_sandbox() as inspect:
-        outcome = _inspect(inspect, job.project, [job.name]).get(job.name)
+        outcome = _inspect(inspect, ctx.project, [ctx.name]).get(ctx.name)
     if not (outcome and outcome.facts):
-        raise ConfigError(_unbuilt(job.name, outcome))
-    declared = _declare(job.project, job.name, outcome)
+        raise ConfigError(_unbuilt(ctx.name, outcome))
+    declared = _declare(ctx.project, ctx.name, outcome)
     declared.require_sound()
     open_ended = {
         name: shape
         for name, shape in declared.shapes.items()
         if shape.loads and not shape.model and name not in declared.positions
     }
-    drafts = _drafts(job, outcome.facts.schema_name, open_ended) if open_ended else {}
+    drafts = _drafts(ctx, outcome.facts.schema_name, open_ended) if open_ended else {}
     if bare := [name for name, shape in open_ended.items() if not (drafts.get(name) or shape.columns)]:
-        message = f"no columns are known for {', '.join(bare)}; give each a model, or run source {job.name!r} once"
+        message = f"no columns are known for {', '.join(bare)}; give each a model, or run source {ctx.name!r} once"
         if len(bare) == sum(shape.loads for shape in declared.shapes.values()):
             raise ConfigError(message)
         log.warning("%s", message)
@@ -72,7 +71,7 @@ def diff(project: Project, base: str) -> Comparison:
                 result.notes.append(f"only config and contract were compared{where}: {_unbuilt(name, unbuilt)}")
             old = new = None
             if name in project.configured:
-                Job(project, name).require_sound_config()
+                SourceContext(project, name).require_sound_config()
                 new = _declare(project, name, None if unbuilt else now.get(name))
                 new.require_sound()
             if earlier and name in earlier.configured:
@@ -114,13 +113,13 @@ def _unbuilt(name: str, outcome: Outcome | None) -> str:
     return f"source {name!r} cannot be built{' without its secrets' if outcome.lacks_secrets else ''}: {why}"
 
 
-def _drafts(job: Job, schema_name: str, shapes: dict[str, Shape]) -> dict[str, dict[str, Column]]:
-    with job.active(), open_target(job, job.source.dataset) as target:
+def _drafts(ctx: SourceContext, schema_name: str, shapes: dict[str, Shape]) -> dict[str, dict[str, Column]]:
+    with ctx.active(), ctx.open_target(ctx.source.dataset) as target:
         if target.is_absent:
             return {}
         with target.connected():
             schema = target.stored_schema(schema_name)
-    stamp = plain(job.project.settings.load_timestamp_column or "")
+    stamp = plain(ctx.project.settings.load_timestamp_column or "")
     return {
         name: {key: column for key, column in stored_columns(schema, shape.table).items() if key != stamp}
         for name, shape in shapes.items()

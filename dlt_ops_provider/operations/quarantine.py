@@ -5,39 +5,40 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from dlt_ops_provider.destinations.held import Held, HeldRow, Selection
-from dlt_ops_provider.destinations.ledger import Ledger
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.quarantine import QuarantinedRow, QuarantineTable, Selection
 
 _FACTS = ("resource_name", "run_id", "assertion_type", "violation", "rejected_at", "replayed_at")
 
 
-def require_known(held: Held, resource: str) -> None:
+def require_known(store: Store, resource: str) -> None:
     """A misspelt resource would pass for one with nothing held. The tables tell, so that no user code need run."""
+    held = store.quarantine
     if held.count(Selection(resource)):
         return
-    runs = Ledger(held.adapter, held.source).runs()
-    known = {name for run in runs for name in json.loads(run.records_by_resource or "{}")}
+    runs = store.ledger.runs()
+    known = {name for run in runs for name in run.landed.rows}
     if known and resource not in known:
         raise ConfigError(f"source {held.source!r} has never run a resource {resource!r}; {suggest(resource, known)}")
 
 
-def entry_of(row: HeldRow, source: str) -> dict[str, Any]:
+def entry_of(row: QuarantinedRow, source: str) -> dict[str, Any]:
     """A held row as one JSON object, in the form that `replay --from-file` reads back."""
     return {
         "row_key": row.key(source),
         **row.model_dump(mode="json", include=set(_FACTS)),
-        "row": json.loads(row.row_json),
+        "row": json.loads(row.shown_json),
     }
 
 
-def write_jsonl(held: Held, selection: Selection, output: IO[str]) -> None:
+def write_jsonl(held: QuarantineTable, selection: Selection, output: IO[str]) -> None:
     for entry in _entries(held, selection):
         output.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
 
 
-def write_csv(held: Held, selection: Selection, output: IO[str]) -> None:
+def write_csv(held: QuarantineTable, selection: Selection, output: IO[str]) -> None:
     """Each field of the rows gets a column, `row.<name>`."""
     fields = list({name: None for entry in _entries(held, selection) for name in entry["row"]})
     writer = csv.writer(output)
@@ -46,7 +47,7 @@ def write_csv(held: Held, selection: Selection, output: IO[str]) -> None:
         writer.writerow(_cells([*(entry[name] for name in ("row_key", *_FACTS)), *map(entry["row"].get, fields)]))
 
 
-def _entries(held: Held, selection: Selection) -> Iterator[dict[str, Any]]:
+def _entries(held: QuarantineTable, selection: Selection) -> Iterator[dict[str, Any]]:
     """The latest rejection of each row."""
     latest_run: dict[str, str] = {}
     for row in held.all(selection):

@@ -12,16 +12,17 @@ from dlt.common.schema.typing import TTableSchema
 from dlt.extract import DltSource
 
 from dlt_ops_provider.alerts.alert import Alert
-from dlt_ops_provider.alerts.dispatch import send
 from dlt_ops_provider.contracts.declared import declare
 from dlt_ops_provider.contracts.reflection import shapes_of
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.dlt_bridge.resources import model_of
 from dlt_ops_provider.errors import ConfigError, DltOpsError
-from dlt_ops_provider.operations.access import NeverRanError, reach
+from dlt_ops_provider.operations.access import NeverRanError, open_destination
 from dlt_ops_provider.project import Project
-from dlt_ops_provider.runtime.host import Host
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.resources import model_of
+from dlt_ops_provider.project.host import Host
+from dlt_ops_provider.rows.declare import dumped_names
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.tables.names import Names
 
 LATEST = timedelta(hours=6)
 """The latest loads are those within this of the table's newest row."""
@@ -50,45 +51,45 @@ def reconcile_all(
     errors = {}
     for each in [project.source(name).name] if name else project.configured:
         try:
-            drifts += reconcile(Job(project, each, host), include_removal=include_removal, dry_run=dry_run)
+            drifts += reconcile(SourceContext(project, each, host), include_removal=include_removal, dry_run=dry_run)
         except DltOpsError as error:
             errors[each] = f"{type(error).__name__}: {error}"
     return drifts, errors
 
 
-def reconcile(job: Job, *, include_removal: bool = False, dry_run: bool = False) -> list[Drift]:
+def reconcile(ctx: SourceContext, *, include_removal: bool = False, dry_run: bool = False) -> list[Drift]:
     """Report a source's drift, to the alert sinks too unless `dry_run`."""
-    stamp = job.project.settings.load_timestamp_column
+    stamp = ctx.project.settings.load_timestamp_column
     if include_removal and not stamp:
         raise ConfigError("finding columns that went dark needs load_timestamp_column under [dlt_ops]")
     found: list[Drift] = []
-    with suppress(NeverRanError), reach(job, None, "reconcile") as (target, adapter):
-        source = None if job.source.settings.uses else job.describe_source()
-        if source and job.source.settings.contract:
-            declare(job.project, job.source, job.registry, shapes_of(source)).apply(source)
+    with suppress(NeverRanError), open_destination(ctx, None, "reconcile") as (target, adapter):
+        source = None if ctx.source.settings.uses else ctx.describe_source()
+        if source and ctx.source.settings.contract:
+            declare(ctx.project, ctx.source, ctx.registry, shapes_of(source)).apply(source)
         with target.connected():
-            schema = target.stored_schema(source.schema.name if source else job.name)
+            schema = target.stored_schema(source.schema.name if source else ctx.name)
             for table in schema.data_tables(seen_data_only=True) if schema else ():
                 assert schema
                 if utils.is_nested_table(table):
                     continue
-                live = _live_columns(job, adapter, schema, table)
-                found += _undeclared(job, source, schema, table, live) if source else ()
-                found += _dark(job, adapter, table, live, stamp) if include_removal and stamp else ()
+                live = _live_columns(ctx, adapter, schema, table)
+                found += _undeclared(ctx, source, schema, table, live) if source else ()
+                found += _dark(ctx, adapter, table, live, stamp) if include_removal and stamp else ()
         if found and not dry_run:
             alert = Alert(
-                "drift", job.name, None, f"{job.name}: {len(found)} column(s) drifted", "\n".join(map(str, found))
+                "drift", ctx.name, None, f"{ctx.name}: {len(found)} column(s) drifted", "\n".join(map(str, found))
             )
-            send(job, lambda include_values: [alert])
+            ctx.alert(lambda include_values: [alert])
     return found
 
 
-def _live_columns(job: Job, adapter: DestinationAdapter, schema: Schema, table: TTableSchema) -> list[str]:
+def _live_columns(ctx: SourceContext, adapter: DestinationAdapter, schema: Schema, table: TTableSchema) -> list[str]:
     """The table's columns in the destination, less dlt's and those that the project says are added to it."""
-    settings = job.project.settings
+    settings = ctx.project.settings
     added = [
         *settings.injected_columns,
-        *job.source.settings.injected_columns,
+        *ctx.source.settings.injected_columns,
         settings.load_timestamp_column or "_dlt_",
     ]
     validity = (
@@ -99,22 +100,25 @@ def _live_columns(job: Job, adapter: DestinationAdapter, schema: Schema, table: 
     return [name for name in columns if name.lower() not in ignored and not name.lower().startswith("_dlt_")]
 
 
-def _undeclared(job: Job, source: DltSource, schema: Schema, table: TTableSchema, live: list[str]) -> Iterator[Drift]:
+def _undeclared(
+    ctx: SourceContext, source: DltSource, schema: Schema, table: TTableSchema, live: list[str]
+) -> Iterator[Drift]:
     resource = source.resources.get(table.get("resource") or "")
     if resource is None or (model := model_of(resource)) is None:
         return
-    fields = [field.serialization_alias or name for name, field in model.model_fields.items()]
-    names = (*fields, *model.model_computed_fields, *pydantic_to_table_schema_columns(model))
-    declared = {schema.naming.normalize_path(name).lower() for name in names}
+    names = (*dumped_names(model), *pydantic_to_table_schema_columns(model))
+    declared = {Names.in_table(schema, table["columns"]).of((name,)).lower() for name in names}
     for column in live:
         is_variant = table["columns"].get(column, {}).get("variant")
         if column.lower() not in declared and (is_variant or column.lower().partition("__")[0] not in declared):
             yield Drift(
-                job.name, table["name"] or "", column, "undeclared", f"is in the table but not in {model.__name__}"
+                ctx.name, table["name"] or "", column, "undeclared", f"is in the table but not in {model.__name__}"
             )
 
 
-def _dark(job: Job, adapter: DestinationAdapter, table: TTableSchema, live: list[str], stamp: str) -> Iterator[Drift]:
+def _dark(
+    ctx: SourceContext, adapter: DestinationAdapter, table: TTableSchema, live: list[str], stamp: str
+) -> Iterator[Drift]:
     name, loaded_at = table["name"] or "", adapter.column(stamp)
     if not live or adapter.client.schema.naming.normalize_path(stamp) not in table["columns"]:
         return
@@ -129,4 +133,4 @@ def _dark(job: Job, adapter: DestinationAdapter, table: TTableSchema, live: list
     for column, was, now in zip(live, were, are, strict=True):
         if was * 5 > before and now * 100 < latest:
             detail = f"went dark: {was / before:.0%} filled in the week before, {now / latest:.1%} in the latest loads"
-            yield Drift(job.name, name, column, "dark", detail)
+            yield Drift(ctx.name, name, column, "dark", detail)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from dlt_ops_provider.errors import PluginError
-from dlt_ops_provider.plugins.hookspecs import Axis, Offer
+from dlt_ops_provider.plugins.hookspecs import PluginEntry, PluginKind
 from dlt_ops_provider.plugins.registry import Registry
 
 
@@ -12,9 +12,9 @@ from dlt_ops_provider.plugins.registry import Registry
 class Health:
     """One name on one axis, as one distribution offers it."""
 
-    axis: Axis
+    axis: PluginKind
     name: str
-    offer: Offer | None
+    offer: PluginEntry | None
     """None for a pick whose plugin is not installed."""
     state: Literal["ok", "not picked", "broken", "collision", "stale pick"]
     error: str | None = None
@@ -23,7 +23,7 @@ class Health:
 def examine(registry: Registry) -> list[Health]:
     """Load every plugin in use. One that lost a pick is never imported."""
     found = []
-    for axis in get_args(Axis):
+    for axis in get_args(PluginKind):
         offers, picks = registry.offers(axis), registry.picks.get(axis, {})
         found += [_examine(registry, offer) for offer in offers]
         for name in sorted(picks.keys() - {offer.name for offer in offers}):
@@ -34,7 +34,7 @@ def examine(registry: Registry) -> list[Health]:
     return found
 
 
-def _examine(registry: Registry, offer: Offer) -> Health:
+def _examine(registry: Registry, offer: PluginEntry) -> Health:
     axis, name = offer.axis, offer.name
     try:
         if registry.choose(axis, name) is not offer:

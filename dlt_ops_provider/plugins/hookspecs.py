@@ -9,14 +9,14 @@ import pluggy
 hookspec = pluggy.HookspecMarker("dlt_ops")
 hookimpl = pluggy.HookimplMarker("dlt_ops")
 
-Axis = Literal["validators", "assertion", "destination", "secret_backend", "alert_sink"]
+PluginKind = Literal["validators", "assertion", "destination", "secret_backend", "alert_sink"]
 
 
 @dataclass(frozen=True)
-class Offer:
+class PluginEntry:
     """One named object from one distribution. It is imported only when `load` is called."""
 
-    axis: Axis
+    axis: PluginKind
     name: str
     distribution: str
     target: str
@@ -24,7 +24,7 @@ class Offer:
 
 
 @hookspec
-def dlt_ops_offers(axis: Axis) -> list[Offer]:
+def dlt_ops_offers(axis: PluginKind) -> list[PluginEntry]:
     """What this plugin offers on an axis."""
     raise NotImplementedError
 

@@ -11,18 +11,18 @@ from packaging.utils import canonicalize_name
 
 from dlt_ops_provider.errors import PluginError
 from dlt_ops_provider.plugins import hookspecs
-from dlt_ops_provider.plugins.hookspecs import Axis, Offer, hookimpl
+from dlt_ops_provider.plugins.hookspecs import PluginEntry, PluginKind, hookimpl
 from dlt_ops_provider.project.problems import suggest
 
 
 class _Distribution:
     """An installed distribution's entry points, as a pluggy plugin."""
 
-    def __init__(self, offers: list[Offer]) -> None:
+    def __init__(self, offers: list[PluginEntry]) -> None:
         self._offers = offers
 
     @hookimpl
-    def dlt_ops_offers(self, axis: Axis) -> list[Offer]:
+    def dlt_ops_offers(self, axis: PluginKind) -> list[PluginEntry]:
         return [offer for offer in self._offers if offer.axis == axis]
 
 
@@ -31,10 +31,10 @@ def manager() -> pluggy.PluginManager:
     """The process's manager, with one plugin for each distribution that has entry points of ours."""
     offers = defaultdict(list)
     points = entry_points()
-    for axis in get_args(Axis):
+    for axis in get_args(PluginKind):
         for point in points.select(group=f"dlt_ops.{axis}"):
             distribution = canonicalize_name(point.dist.name if point.dist else point.module)
-            offers[distribution].append(Offer(axis, point.name, distribution, point.value, point.load))
+            offers[distribution].append(PluginEntry(axis, point.name, distribution, point.value, point.load))
     plugins = pluggy.PluginManager("dlt_ops")
     plugins.add_hookspecs(hookspecs)
     for distribution, offered in offers.items():
@@ -48,15 +48,15 @@ class Registry:
     def __init__(self, picks: Mapping[str, Mapping[str, str]]) -> None:
         self.picks = picks
 
-    def offers(self, axis: Axis) -> list[Offer]:
+    def offers(self, axis: PluginKind) -> list[PluginEntry]:
         """Everything offered on an axis, rivals for one name included."""
         offers = [offer for offered in manager().hook.dlt_ops_offers(axis=axis) for offer in offered]
         return sorted(offers, key=lambda offer: (offer.name, offer.distribution))
 
-    def names(self, axis: Axis) -> list[str]:
+    def names(self, axis: PluginKind) -> list[str]:
         return sorted({offer.name for offer in self.offers(axis)})
 
-    def choose(self, axis: Axis, name: str) -> Offer:
+    def choose(self, axis: PluginKind, name: str) -> PluginEntry:
         """The offer that goes by `name` in this project."""
         rivals = {offer.distribution: offer for offer in self.offers(axis) if offer.name == name}
         if not rivals:
@@ -77,7 +77,7 @@ class Registry:
             )
         return next(iter(rivals.values()))
 
-    def load(self, axis: Axis, name: str) -> Any:
+    def load(self, axis: PluginKind, name: str) -> Any:
         """Import the plugin that goes by `name`."""
         offer = self.choose(axis, name)
         try:

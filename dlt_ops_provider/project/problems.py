@@ -18,7 +18,7 @@ _TOML_WORDS = {
 }
 
 
-class Table(BaseModel):
+class ConfigSection(BaseModel):
     """A TOML table of ours: an unknown key or a wrong type is an error."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from dlt_ops_provider.project.problems import Table, suggest
+from dlt_ops_provider.project.problems import ConfigSection, suggest
 from dlt_ops_provider.project.values import (
     PRESETS,
     Duration,
@@ -44,7 +44,7 @@ REQUIREMENTS = (
 )  # fmt: skip
 
 
-class PolicySettings(Table):
+class PolicySettings(ConfigSection):
     """`[[dlt_ops.policies]]`: what is asked of the sources that match any of `sources` or have any of `tags`."""
 
     name: Name | None = None
@@ -63,7 +63,7 @@ class PolicySettings(Table):
         return table
 
 
-class ProjectSettings(Table):
+class ProjectSettings(ConfigSection):
     """`[dlt_ops]`"""
 
     default_destination: Name | None = None
@@ -84,7 +84,7 @@ class ProjectSettings(Table):
     plugins: dict[Annotated[str, one_of(AXES)], dict[str, Name]] = Field(default_factory=dict)
 
 
-class ResourceHints(Table):
+class ResourceHints(ConfigSection):
     """`[sources.<X>.dlt_ops.resources.<name>]`: dlt's hints, for a resource whose code is not the user's own."""
 
     cursor: Name | None = None
@@ -105,7 +105,7 @@ class ResourceHints(Table):
         return table
 
 
-class SourceSettings(Table):
+class SourceSettings(ConfigSection):
     """`[sources.<X>.dlt_ops]`"""
 
     schedule: Schedule | None = None

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-from dlt.common.normalizers.naming.snake_case import NamingConvention
-
-from dlt_ops_provider.contracts.names import plain
 from dlt_ops_provider.project.problems import Problem, suggest
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.sandbox.facts import Fields
 from dlt_ops_provider.rules.spec import RuleFinding
+from dlt_ops_provider.tables.names import plain
 
 
 def assertion_config_valid(context: ValidationContext) -> Iterator[RuleFinding]:
@@ -26,7 +24,7 @@ def assertion_columns_exist(context: ValidationContext) -> Iterator[RuleFinding]
         declared = context.declared[source.name]
         if resource.model:
             owner, own = resource.model.name, resource.model.fields
-        elif resource.name in declared.standing_in:
+        elif resource.name in declared.modelled_by_contract:
             owner, own = "the contract", dict.fromkeys(declared.shapes[resource.name].columns)
         else:
             continue
@@ -42,8 +40,8 @@ def assertion_columns_exist(context: ValidationContext) -> Iterator[RuleFinding]
 def _has(fields: Fields, path: str) -> bool:
     """Follow a path as a check follows it through a row: by `.` or `__`, with names as given or as dlt has them."""
     for field, inner in fields.items():
-        for name in (field, NamingConvention().normalize_identifier(field)):
-            if path == name:
+        for name in (field, plain(field)):
+            if path in (name, f"{name}.value", f"{name}__value"):  # as dlt names the elements of a list
                 return True
             for prefix in (f"{name}.", f"{name}__"):
                 if path.startswith(prefix) and (inner is None or _has(inner, path.removeprefix(prefix))):

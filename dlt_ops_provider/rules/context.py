@@ -14,7 +14,7 @@ from dlt_ops_provider.rules.sandbox.facts import Inspection, ResourceFacts, Sour
 from dlt_ops_provider.rules.spec import Place
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.assertions.plan import Plan
+    from dlt_ops_provider.checks.plan import Plan
     from dlt_ops_provider.contracts.declared import Declared
 
 
@@ -43,7 +43,7 @@ class ValidationContext:
     @cached_property
     def plans(self) -> "dict[str, Plan]":
         """Each source's assertions."""
-        from dlt_ops_provider.assertions.plan import read_plan
+        from dlt_ops_provider.checks.plan import read_plan
 
         return {name: read_plan(source, self.registry) for name, source in self.sources.items()}
 

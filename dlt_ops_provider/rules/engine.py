@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import CONFIG_FILE, Project
+from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.rules.always import always_on
 from dlt_ops_provider.rules.catalog import Catalog
 from dlt_ops_provider.rules.context import ValidationContext
@@ -14,7 +15,6 @@ from dlt_ops_provider.rules.sandbox.client import open_sandbox
 from dlt_ops_provider.rules.sandbox.facts import Request
 from dlt_ops_provider.rules.spec import Place, RuleFinding, RuleSpec
 from dlt_ops_provider.rules.toml_lines import key_lines, line_of
-from dlt_ops_provider.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def validate(project: Project, *, strict: bool = False, use_connections: bool = False) -> Report:
     """Check a project. With `use_connections`, ledgers are reached through each source's `destination_conn`."""
     with open_sandbox() as inspect:
-        from dlt_ops_provider.runtime.dlt_context import dlt_context
+        from dlt_ops_provider.dlt_bridge.context import dlt_context
 
         registry = Registry(project.settings.plugins)
         catalog = Catalog.load(registry)

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from dlt_ops_provider.contracts.shape import Shape
 from dlt_ops_provider.errors import DltOpsError
-from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project import Project, Source, user_code
 from dlt_ops_provider.project.problems import Problem
 from dlt_ops_provider.project.settings import PolicySettings, SourceSettings
-from dlt_ops_provider.runtime import user_code
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.assertions.plan import Assertion
+    from dlt_ops_provider.checks.plan import Assertion
     from dlt_ops_provider.contracts.declared import Declared
 
 OF_TABLES = ("columns", "column_descriptions", "primary_key", "checks")

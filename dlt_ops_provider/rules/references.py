@@ -12,7 +12,7 @@ from dlt_ops_provider.rules.always import config_findings
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.spec import RuleFinding
 from dlt_ops_provider.rules.syntax import uses_checkpoints
-from dlt_ops_provider.runtime.secrets import destination_secrets, source_secrets
+from dlt_ops_provider.sources.secrets import destination_secrets, source_secrets
 
 
 def backend_problems(source: Source, registry: Registry) -> Iterator[Problem]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from dlt_ops_provider.dlt_bridge.resources import EVOLVING, FROZEN
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.discovery import keyword
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.sandbox.facts import ResourceFacts
 from dlt_ops_provider.rules.spec import Place, RuleFinding
 from dlt_ops_provider.rules.syntax import decorated
-from dlt_ops_provider.runtime.resources import EVOLVING, FROZEN
 
 
 def pydantic_columns_required(context: ValidationContext) -> Iterator[RuleFinding]:
@@ -16,7 +16,9 @@ def pydantic_columns_required(context: ValidationContext) -> Iterator[RuleFindin
     for source, resource in context.resources():
         declared = context.declared[source.name]
         # A contract that cannot be read has a finding of its own.
-        in_contract = resource.name in declared.standing_in or (declared.document and not declared.document.contract)
+        in_contract = resource.name in declared.modelled_by_contract or (
+            declared.document and not declared.document.contract
+        )
         if resource.loads and not (resource.model or resource.built_by_dlt or in_contract):
             message = f"resource {resource.name!r} has no Pydantic model, so its types are guessed from its first rows"
             yield RuleFinding(

@@ -9,11 +9,11 @@ from datetime import UTC, datetime, timedelta
 import dlt
 
 from dlt_ops_provider.project import Source
+from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.sandbox.facts import LedgerTask
 from dlt_ops_provider.rules.spec import RuleFinding
-from dlt_ops_provider.runtime import secrets
-from dlt_ops_provider.runtime.redaction import redact
+from dlt_ops_provider.sources import secrets
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from dlt_ops_provider.alerts.alert import Alert
-from dlt_ops_provider.assertions.findings import Finding, refusal
+from dlt_ops_provider.checks.findings import Finding, refusal
 from dlt_ops_provider.stages.record import Run
 
 

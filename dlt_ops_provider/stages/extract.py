@@ -1,142 +1,197 @@
 """Reads the source into a folder of the run's own, with the checks watching each batch."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 
+import dlt
 from dlt.common.configuration.container import Container
-from dlt.common.storages.load_package import create_load_id
+from dlt.common.schema import Schema
+from dlt.common.schema.utils import pipeline_state_table
 from dlt.extract import DltSource
 
-from dlt_ops_provider.assertions.findings import Finding, refusal
-from dlt_ops_provider.assertions.types import Load
-from dlt_ops_provider.destinations.held import Held
-from dlt_ops_provider.destinations.ledger import Ledger
-from dlt_ops_provider.destinations.tables import REJECTED
-from dlt_ops_provider.destinations.target import Target, open_target
-from dlt_ops_provider.errors import ConfigError, SourceError
-from dlt_ops_provider.extraction.candidates import Candidates, read_repairs
-from dlt_ops_provider.extraction.checkpoints import Checkpoints
-from dlt_ops_provider.extraction.columnar import Columnar
-from dlt_ops_provider.extraction.rejects import Rejects
-from dlt_ops_provider.extraction.replay import Replay, replays_in, row_by_row
-from dlt_ops_provider.extraction.spool import Spool
-from dlt_ops_provider.extraction.stream import stream
-from dlt_ops_provider.extraction.tables import tables_of
-from dlt_ops_provider.extraction.wiring import rows_by_table, wire
-from dlt_ops_provider.project.window import Window
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.redaction import redact
-from dlt_ops_provider.runtime.resources import cursor_of, disposition_of, lineage
-from dlt_ops_provider.runtime.scratch import scratch
-from dlt_ops_provider.runtime.user_code import blame
-from dlt_ops_provider.stages.emptying import emptied_tables
-from dlt_ops_provider.stages.handoff import Handoff, Manifest
-from dlt_ops_provider.stages.preflight import checked_source
+from dlt_ops_provider.checks.findings import Finding, refusal
+from dlt_ops_provider.checks.types import Load
+from dlt_ops_provider.destinations.target import LiveTables, Target
+from dlt_ops_provider.dlt_bridge.clients import stay_ahead_of
+from dlt_ops_provider.dlt_bridge.incremental import resource_states
+from dlt_ops_provider.dlt_bridge.packages import capabilities_of, extracted_state, use_schema
+from dlt_ops_provider.dlt_bridge.resources import parent_chain
+from dlt_ops_provider.errors import SourceError
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.project.scratch import scratch
+from dlt_ops_provider.project.user_code import user_code_error
+from dlt_ops_provider.rows.checkpoints import Checkpoints
+from dlt_ops_provider.rows.closing import Closed, close
+from dlt_ops_provider.rows.layout import forget_missing
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.replay import row_by_row
+from dlt_ops_provider.rows.step import RowStep
+from dlt_ops_provider.rows.stream import stream
+from dlt_ops_provider.rows.wiring import wire
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.stages.handoff import Handoff, Manifest, write_package
+from dlt_ops_provider.stages.past import Past
 from dlt_ops_provider.stages.record import Run
-from dlt_ops_provider.stages.scope import scope_of
+from dlt_ops_provider.stages.replace_safety import emptied_tables
+from dlt_ops_provider.stages.scope import Scope
+from dlt_ops_provider.stages.source import checked_source
 from dlt_ops_provider.stages.stage import refuse_if_overtaken, stage
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.load import by_resource, by_table
 
 log = logging.getLogger(__name__)
 
 
 @stage
-def extract(job: Job, run: Run) -> Run:
+def extract(ctx: SourceContext, run: Run) -> Run:
     """Extract from where the destination's cursor stands, and publish the package with the findings."""
-    with open_target(job, run.dataset) as target, scratch() as spools, scratch() as copies:
-        source, plan = checked_source(job, run)
-        _restore(target, run, source)
-        scope = scope_of(job, run, source, target)
-        history = _history(target, run, {name: scope.windows.get(name) for name in plan.needing_history})
+    with (
+        ctx.open_target(run.dataset) as target,
+        scratch() as folder,
+        scratch() as spill,
+        capabilities_of(target.pipeline),
+    ):
+        source, declared = checked_source(ctx, run)
+        stored, live, past = _restore(ctx, run, source, target, spill, declared.plan.needing_history)
+        base_hash = stored.stored_version_hash if stored else None
+        replay = past.replay(source) if run.is_replay else None
+        plan = (
+            row_by_row(declared.plan, [each.name for each in source.resources.extracted]) if replay else declared.plan
+        )
+        scope = Scope(ctx.source, run, source, target, _without_missing(target, stored, live))
         if run.window:
-            _detach_from_state(target)
-        columnar = Columnar(target.adapter.arrow_types, target.adapter.unsafe_text) if target.adapter else Columnar()
-        rejects = (Replay if run.is_replay else Rejects)(job.source, run.run_id, Spool(REJECTED, spools, columnar))
-        filters = {} if run.is_replay else scope.bind()
-        if isinstance(rejects, Replay):
-            plan = row_by_row(plan)
-            source = rejects.begin(source, plan, _held_rows(run, source, target, copies), target)
-        wired = wire(job, source, plan, rejects, run.started_at, filters, spools, columnar)
-        with Container().injectable_context(Checkpoints(windowed=list(scope.windows))) as checkpoints:
-            info = stream(target.pipeline, source, wired, rejects, spools, job.project.root)
+            _detach_from_state(target, source)
+        package = Package(ctx.source, run.run_id, folder, target.storage, live, _rows_in_a_file())
+        checkpoints = Checkpoints(loading=list(source.selected_resources.values()), is_window=bool(run.window))
+        steps = wire(
+            ctx.project, source, plan, package, scope.bind(), run.started_at, ctx.host.progress, is_replay=run.is_replay
+        )
+        past.inform(steps, scope.reaches)
+        if replay:
+            replay.feed(list(steps), scope.reaches)
+        with Container().injectable_context(checkpoints):
+            is_whole = stream(
+                target.pipeline,
+                source,
+                steps,
+                package,
+                lambda: _save_state(run, scope, steps, checkpoints),
+                ctx.project.root,
+            )
+        closed = close(package, steps, scope.reaches, bool(checkpoints.interruptions)) if is_whole else Closed()
 
+        rows = {step.resource.name: 0 for step in steps if step.judge.loads} | by_resource(closed.loads)
         findings: list[Finding] = []
-        for each in wired:
-            name = each.resource.name
-            load = Load(each.outlet.rows, history.get(name, ()), windowed=name in scope.windows)
-            findings += each.screen.engine.findings(load if info else None)
-        findings += emptied_tables(target, source, wired, info) if info else ()
-        for finding in findings:
-            finding.violation = finding.violation and redact(finding.violation).encode(errors="replace").decode()
-        load_id = info.loads_ids[0] if info else create_load_id()
-        manifest = Manifest(load_id=load_id, checked_at=datetime.now(UTC), findings=findings, reaches=scope.reaches)
-        if isinstance(rejects, Replay):
-            manifest.replayed = rejects.marks
-            for reason, count in rejects.stayed.items():
-                log.warning("%s row(s) stay held: %s", f"{count:,}", reason)
-        package = None if run.dry or refusal(job.name, findings) else Path(target.pipeline.working_dir)
-        digest = Handoff(job).publish(run, manifest, package)
+        for step in steps:
+            name = step.resource.name
+            load = Load(rows.get(name, step.judge.passed), past.counts.get(name, ()), windowed=bool(run.window))
+            findings += step.judge.engine.findings(load if is_whole else None)
+        findings += emptied_tables(target, package.layouts.schema, plan, closed.loads)
+        manifest = Manifest(
+            load_id=package.load_id,
+            checked_at=datetime.now(UTC),
+            findings=findings,
+            loads=closed.loads,
+            released=past.released | (replay.marks if replay else {}),
+            schema_hash=base_hash,
+        )
+        will_load = not (run.dry or refusal(ctx.name, findings))
+        if will_load:
+            _seal(target, package, folder)
+        digest = Handoff(ctx).publish(run, manifest, folder if will_load else None)
 
-    rows = {each.resource.name: each.outlet.rows for each in wired if each.resource.name in source.selected_resources}
-    run = run.but(load_id=load_id, manifest_digest=digest, rows_by_resource=rows, rejected=rejects.count)
-    run = run.but(rows_by_table=rows_by_table(wired, info) if info else {}, tables=tables_of(source))
-    log.info("Extracted %s rows as load %s", f"{run.rows + run.rejected:,}", load_id)
-    return run.but(interruption=_interruption(job, checkpoints, run.rows))
+    rejected = sum(step.judge.rejected for step in steps)
+    run = run.replace(
+        load_id=package.load_id,
+        manifest_digest=digest,
+        rows_by_resource=rows,
+        rows_by_table=by_table(closed.loads),
+        tables=tables_of(source, package.layouts.schema),
+        rejected=rejected + (replay.stayed.total() - replay.failed if replay else 0),
+        skipped=closed.skipped + (replay.skipped if replay else 0),
+        replayed=replay.replayed if replay else 0,
+        still_held=replay.stayed.total() if replay else 0,
+    )
+    for reason, count in (+replay.stayed).items() if replay else ():
+        log.warning("%s row(s) stay held: %s", f"{count:,}", reason)
+    log.info("Extracted %s rows as load %s", f"{run.extracted:,}", run.load_id)
+    return run.replace(interruption=_interruption(ctx, checkpoints, run.rows))
 
 
-def _restore(target: Target, run: Run, source: DltSource) -> None:
-    """Take the cursor and the schema from the destination."""
+def _restore(
+    ctx: SourceContext, run: Run, source: DltSource, target: Target, spill: Path, needing_history: Collection[str]
+) -> tuple[Schema | None, LiveTables, Past]:
+    """Take from the destination all that the extract needs, so that it is free while the source is read."""
+    past = Past(ctx.source, run, target, spill)
     if run.dry and target.is_absent:
-        return
+        return None, LiveTables(target), past
     with target.connected():
-        ledger = target.adapter and Ledger(target.adapter, run.source)
-        stateless = bool(ledger and not run.base and any(row.landed_whole for row in ledger.runs()))
-        target.restore(source.schema.name, stateless=stateless)
+        stored = target.restore(source.schema.name)
+        store = target.adapter and Store(target.adapter, ctx.source)
         if not run.dry:
-            refuse_if_overtaken(target, run)
-            if ledger:
-                ledger.resume(run.run_id)
-    target.stay_ahead_of(run.base)
+            refuse_if_overtaken(ctx, target, run)
+            if store:
+                store.ledger.resume(run.run_id)
+        live = LiveTables(target, store.pending.unlanded_columns() if store else ())
+        live.read(
+            [*(stored.tables if stored else ()), *(table for tables in tables_of(source).values() for table in tables)]
+        )
+        if store:
+            past.read(store, source, needing_history)
+    stay_ahead_of(run.base_load_id)
+    return stored, live, past
 
 
-def _held_rows(run: Run, source: DltSource, target: Target, folder: Path) -> Candidates:
-    repairs = read_repairs(run.repairs) if run.repairs else None
-    if not target.adapter or target.is_absent:
-        raise ConfigError(f"source {run.source!r} has never run, so it holds no rows")
-    earlier = replays_in(target.pipeline.state, source.name)
-    replays = {name: earlier.get(name, ()) for name in run.resources or source.resources}
-    for name in replays:  # without a cursor, a merged row that comes again is a new version, equal to an old one or not
-        resource = source.resources[name]
-        if disposition_of(resource) == "merge" and not any(map(cursor_of, lineage(resource))):
-            replays[name] = ()
-    with target.connected():
-        return Candidates(Held(target.adapter, run.source), replays, folder, repairs)
+def _without_missing(target: Target, stored: Schema | None, live: LiveTables) -> Schema | None:
+    if stored and target.adapter:
+        forget_missing(stored, live)
+        use_schema(target.pipeline, stored)
+    return stored
 
 
-def _history(target: Target, run: Run, windows: Mapping[str, Window | None]) -> dict[str, list[int]]:
-    if not (windows and target.adapter) or target.is_absent:
-        return {}
-    with target.connected():
-        return {
-            name: Ledger(target.adapter, run.source).recent_counts(name, window) for name, window in windows.items()
-        }
+def _rows_in_a_file() -> int | None:
+    found = (dlt.config.get(f"{section}data_writer.file_max_items", int) for section in ("normalize.", ""))
+    return next(filter(None, found), None)
 
 
-def _detach_from_state(target: Target) -> None:
+def _detach_from_state(target: Target, source: DltSource) -> None:
     """A window neither reads the live cursors nor stores any state, which would rewind them."""
     target.pipeline.config.restore_from_destination = False
     with target.pipeline.managed_state() as state:
-        for source in state.get("sources", {}).values():
-            for resource in source.get("resources", {}).values():
-                resource.pop("incremental", None)
+        for resource in resource_states(state, source.name).values():
+            resource.pop("incremental", None)
 
 
-def _interruption(job: Job, checkpoints: Checkpoints, rows: int) -> str | None:
+def _save_state(run: Run, scope: Scope, steps: Collection[RowStep], checkpoints: Checkpoints) -> None:
+    interrupted = {name for name, _, _ in checkpoints.interruptions}
+    lacking = interrupted | {step.resource.name for step in steps if step.judge.rejected or step.resource.limit}
+    for step in steps:
+        step.save_cursor(is_whole=not (step.resource.name in interrupted or step.resource.limit))
+    state = dlt.current.source_state()
+    scope.save(
+        state, [step.resource.name for step in steps if lacking & {each.name for each in parent_chain(step.resource)}]
+    )
+    # A state that differs in every run is stored with every load, and shows when a run has been overtaken.
+    state["dlt_ops_run_id"] = run.run_id
+
+
+def _seal(target: Target, package: Package, folder: Path) -> None:
+    """Add the row that stores the cursors, and the schema that the files have."""
+    state = extracted_state(target.pipeline, package.load_id)
+    if row := state.get("pipeline_state"):
+        package.add_own(pipeline_state_table(), [row])
+    package.writer.close()
+    write_package(folder, package.finish_schema(), state)
+
+
+def _interruption(ctx: SourceContext, checkpoints: Checkpoints, rows: int) -> str | None:
     lines = []
     for resource, pages, error in checkpoints.interruptions:
         doing = f"resource {resource!r} failed after a checkpoint of {pages:,} page(s)"
-        blamed = blame(SourceError, doing, error, job.project.root)
+        blamed = user_code_error(SourceError, doing, error, ctx.project.root)
         log.warning("%s", redact(f"{blamed}\n{blamed.trace}".rstrip()))
         lines.append(redact(str(blamed))[:1000])
     return "; ".join([*lines, f"{rows:,} row(s) were saved, and the next run carries on from there"]) if lines else None

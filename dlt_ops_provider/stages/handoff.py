@@ -1,6 +1,7 @@
 """The run's folder, through which one task hands a load package to the next.
 
-`<base>/<source>/<run id>/<load id>/` holds dlt's files and, written last, a manifest of their digests.
+`<base>/<source>/<run id>/<load id>/` holds the load's Parquet files, its schema and its state and, written
+last, a manifest of their digests.
 Nothing in it changes afterwards, and discarding it is the rollback.
 """
 
@@ -11,24 +12,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from dlt.common import json
+from dlt.common.schema import Schema
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel
 
-from dlt_ops_provider.assertions.findings import Finding
+from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.errors import DltOpsError, HandoffError, StaleRunError
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.scratch import state_dir
-from dlt_ops_provider.stages.overlap import Reach
+from dlt_ops_provider.project.scratch import state_dir
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
+from dlt_ops_provider.tables.load import TableLoad
 
 log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
-# A list of what goes in, not of what stays out: dlt's folder can also hold a pickled trace with resolved secrets.
-_PUBLISHED = ("state.json", "schemas", "normalize")
+_SCHEMA, _STATE = "schema.json", "state.json"
 
 
 class Manifest(BaseModel):
@@ -37,46 +39,42 @@ class Manifest(BaseModel):
     load_id: str
     checked_at: datetime
     findings: list[Finding]
-    reaches: dict[str, Reach] = {}
-    replayed: dict[str, str | None] = {}
-    """The held rows to mark once a replay has landed."""
+    loads: list[TableLoad] = []
+    released: dict[str, str | None] = {}
+    """The held rows that this load lands."""
+    schema_hash: str | None = None
+    """Of the stored schema that the extract began with."""
     files: dict[str, str] = {}
     """SHA-256 by relative path."""
-    folders: list[str] = []
-    """dlt needs its empty folders, which object stores do not keep."""
 
 
 class Handoff:
     """The folders of one source's runs."""
 
-    def __init__(self, job: Job) -> None:
-        self._url = job.project.settings.handoff_url
-        self._retention = job.project.settings.handoff_retention
+    def __init__(self, ctx: SourceContext) -> None:
+        self._url = ctx.project.settings.handoff_url
+        self._retention = ctx.project.settings.handoff_retention
         self._fs: AbstractFileSystem
         with self._errors("open"):
             url = (
                 self._url
                 if not self._url or "://" in self._url
-                else str(job.project.root / Path(self._url).expanduser())
+                else str(ctx.project.root / Path(self._url).expanduser())
             )
-            self._fs, base = (url and job.host.storage(url)) or (LocalFileSystem(), str(state_dir("runs")))
-        self._base = f"{base.rstrip('/')}/{job.name}"
+            self._fs, base = (url and ctx.host.storage(url)) or (LocalFileSystem(), str(state_dir("runs")))
+        self._base = f"{base.rstrip('/')}/{ctx.name}"
 
     def probe(self, run: Run) -> None:
         """Fail now, rather than after a long extract, if nothing can be written."""
         with self._errors("write to"), self._create(f"{self._base}/{run.run_id}/started") as marker:
             marker.write(run.started_at.isoformat().encode())
 
-    def publish(self, run: Run, manifest: Manifest, working_dir: Path | None) -> str:
-        """Store the manifest with the package in `working_dir`, if there is one to load. Returns its digest."""
+    def publish(self, run: Run, manifest: Manifest, package: Path | None) -> str:
+        """Store the manifest with the files in `package`, if there are any to load. Returns its digest."""
         folder = f"{self._base}/{run.run_id}/{manifest.load_id}"
-        tops = [working_dir / name for name in _PUBLISHED] if working_dir else []
         with self._errors("write to"):
-            for path in (path for top in tops for path in (top, *top.rglob("*"))):
-                name = path.relative_to(working_dir or "").as_posix()
-                if path.is_dir():
-                    manifest.folders.append(name)
-                    continue
+            for path in package.iterdir() if package else ():
+                name = path.name
                 manifest.files[name] = _digest(path)
                 with path.open("rb") as local, self._create(f"{folder}/files/{name}") as remote:
                     shutil.copyfileobj(local, remote)
@@ -93,17 +91,15 @@ class Handoff:
             raise self._damaged(run, _MANIFEST)
         return Manifest.model_validate_json(content)
 
-    def fetch(self, run: Run, manifest: Manifest, working_dir: Path) -> None:
-        """Copy the package to `working_dir`, checking every file."""
-        for name in manifest.folders:
-            (working_dir / name).mkdir(parents=True, exist_ok=True)
+    def fetch(self, run: Run, manifest: Manifest, package: Path) -> None:
+        """Copy the package to `package`, checking every file."""
         for name, digest in manifest.files.items():
             with self._errors("read"):
                 try:
-                    self._fs.get_file(f"{self._folder(run)}/files/{name}", str(working_dir / name))
+                    self._fs.get_file(f"{self._folder(run)}/files/{name}", str(package / name))
                 except FileNotFoundError:
                     raise self._damaged(run, name) from None
-            if _digest(working_dir / name) != digest:
+            if _digest(package / name) != digest:
                 raise self._damaged(run, name)
 
     def discard(self, run_id: str) -> None:
@@ -174,6 +170,18 @@ class Handoff:
         except Exception as error:  # each object store has its own exceptions
             place = f"handoff_url {self._url}" if self._url else "the local hand-off folder (handoff_url is not set)"
             raise HandoffError(f"cannot {verb} {place}: {type(error).__name__}: {error}") from error
+
+
+def write_package(folder: Path, schema: Schema, state: dict[str, Any]) -> None:
+    """Put a load's schema, and the state of dlt's package, beside its files."""
+    (folder / _SCHEMA).write_bytes(json.dumpb(schema.to_dict()))
+    (folder / _STATE).write_bytes(json.typed_dumpb(state))
+
+
+def read_package(folder: Path) -> tuple[Schema, dict[str, Any]]:
+    return Schema.from_dict(json.loadb((folder / _SCHEMA).read_bytes())), json.typed_loadb(
+        (folder / _STATE).read_bytes()
+    )
 
 
 def _digest(path: Path) -> str:

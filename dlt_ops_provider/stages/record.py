@@ -49,7 +49,7 @@ class Run(BaseModel):
     """Empty for all of them."""
     window: Window | None = None
     """Load exactly this time, and leave the cursor alone."""
-    asked: Window | None = None
+    requested_range: Window | None = None
     """The range that a person typed, of which `window` is the whole or a chunk."""
     interval: Window | None = None
     """Airflow's data interval, for a cursor that sets `allow_external_schedulers`."""
@@ -66,7 +66,7 @@ class Run(BaseModel):
     dataset: str | None = None
     address: tuple[str, str] | None = None
     """Where the dataset is, for lineage."""
-    base: str | None = None
+    base_load_id: str | None = None
     """The load that had last moved the cursor. If that changes, a newer run has overtaken this one."""
     verifies: bool = False
     """Whether there are after-load checks, which keep the run open once its rows have landed."""
@@ -79,11 +79,15 @@ class Run(BaseModel):
     tables: dict[str, list[str]] = {}
     """The top-level tables of each resource, whether or not this load has rows for them."""
     rejected: int = 0
+    skipped: int = 0
+    """Rows that the table has, as they are or in a newer version, or that a contract discards. Load adds to them."""
+    replayed: int = 0
+    still_held: int = 0
     interruption: str | None = None
     """What a checkpointed resource raised. The run loads what was saved, and then fails with this."""
 
     # From gate.
-    passed: str | None = None
+    gated_load_id: str | None = None
     """The load id that the gate let through."""
 
     # From load.
@@ -100,12 +104,16 @@ class Run(BaseModel):
         return sum(self.rows_by_resource.values())
 
     @property
+    def extracted(self) -> int:
+        return self.rows + self.rejected + self.skipped
+
+    @property
     def is_replay(self) -> bool:
         """Whether the rows come from quarantine, and not from the source."""
         return self.trigger == "replay"
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def with_results(self, results: Iterable[CheckResult]) -> Self:
-        return self.but(results=(*self.results, *results))
+        return self.replace(results=(*self.results, *results))

@@ -1,72 +1,149 @@
-"""What a run covers in time, worked out from the source and the destination's state."""
+"""Which rows a run reads of each resource, worked out from the source and the destination's state."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Any
 
+from dlt.common.schema import Schema
 from dlt.common.schema.typing import TTableSchema
-from dlt.common.schema.utils import get_columns_names_with_prop, normalize_table_identifiers
 from dlt.extract import DltSource
 
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.extraction import windows
-from dlt_ops_provider.extraction.replay import replays_in
-from dlt_ops_provider.extraction.windows import Timeline, WindowFilter
-from dlt_ops_provider.project.window import Window
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.resources import key_of
-from dlt_ops_provider.stages.overlap import Reach, reaches, replay_reaches
+from dlt_ops_provider.dlt_bridge.incremental import resource_states
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.rows import windows
+from dlt_ops_provider.rows.cursor import FAR_AHEAD, Bounds
+from dlt_ops_provider.rows.windows import Timeline
 from dlt_ops_provider.stages.record import Run
+from dlt_ops_provider.tables.declared import column_of, declared_table, tables_of
+from dlt_ops_provider.tables.load import Reach, TableLoad
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+log = logging.getLogger(__name__)
+
+_FEEDERS = "dlt_ops_tables"
+"""In the source's state, by table and resource: how the cursor that has loaded it knew its rows."""
+_REPLAYED = "dlt_ops_replayed"
+"""In a resource's state, by format 1: replays have put rows ahead of the cursor."""
 
 
-@dataclass(frozen=True)
 class Scope:
-    """Each mapping is by resource."""
+    """Refuses a window that cannot be served. Each mapping is by resource."""
 
-    timelines: dict[str, Timeline]
-    windows: dict[str, Window]
-    reaches: dict[str, Reach]
+    def __init__(self, config: Source, run: Run, source: DltSource, target: Target, stored: Schema | None) -> None:
+        """The target's pipeline has restored its state, and `stored` is its schema."""
+        self._run, self._source, self._schema = run, source, stored or source.schema
+        self._lines = windows.timelines(config, source, target.pipeline.state)
+        if target.adapter and not (run.window or run.is_replay) and self._forget_far_values(target):
+            self._lines = windows.timelines(config, source, target.pipeline.state)
+        self._state = target.pipeline.state
+        self._names = tables_of(source, self._schema)
+        self.tables = {name: declared_table(each, self._schema) for name, each in source.selected_resources.items()}
+        self._signatures = {name: self._signature(name) for name in self.tables}
+        self._unknown = {name for name in self.tables if name in self._lines and self._meets_unknown_rows(name)}
+        self.reaches = {each.name: self._reach(each.name) for each in source.resources.extracted}
+        for load, table in self.planned if run.window else ():
+            windows.refuse_partial(load.resource, WriteMode.of(table), load.cursor)
+        if run.requested_range:
+            windows.refuse_if_dateless(self._lines, run.requested_range)
 
-    def bind(self) -> dict[str, WindowFilter]:
-        """Give the cursors their windows, and return the filters that hold rows to them."""
-        heads = {line.resource.name: line for line in self.timelines.values()}
-        bound = {
-            name: windows.bind(line, self.windows.get(name))
+    @property
+    def planned(self) -> list[tuple[TableLoad, TTableSchema]]:
+        """What is known of each load before any row is."""
+        found = []
+        for name, table in self.tables.items():
+            reach = self.reaches[name]
+            cursor = reach.cursor_path and column_of(self._schema, table, reach.cursor_path)
+            found.append((TableLoad(table=table["name"] or "", resource=name, reach=reach, cursor=cursor), table))
+        return found
+
+    def bind(self) -> dict[str, Bounds]:
+        """Give each cursor its bounds."""
+        run, heads = self._run, {line.resource.name: line for line in self._lines.values()}
+        until = run.interval.end if run.interval and not (run.window or run.is_replay) else None
+        return {
+            name: windows.bind(
+                line, run.window, until if line.cursor.allow_external_schedulers else None, is_replay=run.is_replay
+            )
             for name, line in heads.items()
-            if name in self.windows or line.cursor.allow_external_schedulers
         }
-        return {name: window for name, window in bound.items() if window}
 
+    def save(self, source_state: dict[str, Any], incomplete: Collection[str]) -> None:
+        """Note by table which cursor has loaded it. One that has yet to read all of its rows does not know them."""
+        if self._run.window or self._run.is_replay:
+            return
+        feeders = source_state.setdefault(_FEEDERS, {})
+        for name, signature in self._signatures.items():
+            for table in self._names[name]:
+                feeders[table] = {
+                    other: kept for other, kept in feeders.get(table, {}).items() if table in self._names.get(other, ())
+                }
+                feeders[table][name] = None if name in self._unknown and name in incomplete else signature
+            source_state.get("resources", {}).get(name, {}).pop(_REPLAYED, None)
 
-def scope_of(job: Job, run: Run, source: DltSource, target: Target) -> Scope:
-    """Refuses a window that cannot be served. The target's pipeline must have restored its state."""
-    lines = windows.timelines(job.source, source, target.pipeline.state)
-    if run.is_replay:
-        return Scope(lines, {}, replay_reaches(source, lines))
-    assigned = windows.assign(source, lines, run.window, run.interval)
-    if run.asked:
-        windows.refuse_if_dateless(lines, run.asked)
-    forgetful = [name for name in source.selected_resources if name in lines and _forgets(source, name, lines, target)]
-    replayed = replays_in(target.pipeline.state, source.name)
-    return Scope(lines, assigned, reaches(source, lines, assigned, replayed, forgetful))
+    def _reach(self, name: str) -> Reach:
+        run, line = self._run, self._lines.get(name)
+        if line is None:
+            return Reach(is_replay=run.is_replay, reads_again=run.is_replay)
+        return Reach(
+            cursor_path=line.cursor.cursor_path,
+            cursor_is_parents=line.resource.name != name,
+            unit=line.clock.unit,
+            text_sample=line.sample if isinstance(line.sample, str) else None,
+            window=run.window,
+            first=line.instant(line.cursor.initial_value),
+            resume=line.instant(line.resume),
+            has_started=line.started,
+            is_replay=run.is_replay,
+            reads_again=bool(run.is_replay or line.cursor.lag or name in self._unknown),
+        )
 
+    def _signature(self, name: str) -> list[Any] | None:
+        if not (line := self._lines.get(name)):
+            return None
+        mode, head = WriteMode.of(self.tables[name]), WriteMode.of(declared_table(line.resource, self._schema))
+        ways = [[each.disposition, *each.key, "", *each.merge_key] for each in (mode, head)]
+        return [line.resource.name, line.cursor.cursor_path, bool(line.cursor.lag), *ways]
 
-def _forgets(source: DltSource, name: str, lines: dict[str, Timeline], target: Target) -> bool:
-    """dlt starts a new cursor from the beginning, and knows the rows at an old one by the key that they had then."""
-    if source.schema.name not in target.pipeline.schema_names:
+    def _meets_unknown_rows(self, name: str) -> bool:
+        """dlt starts a new cursor from the beginning, and knows the rows at an old one by the key they had then."""
+        loaded = {table["name"]: table for table in self._schema.data_tables(seen_data_only=True)}
+        feeders = self._state.get("sources", {}).get(self._source.name, {}).get(_FEEDERS, {})
+        line = self._lines[name]
+        for table in (table for table in self._names[name] if table in loaded):
+            if table in feeders:
+                is_known = feeders[table].get(name) == self._signatures[name]
+            else:  # format 1
+                was_replayed = _REPLAYED in resource_states(self._state, self._source.name).get(name, {})
+                same_key = set(WriteMode.of(loaded[table]).key) == set(WriteMode.of(self.tables[name]).key)
+                is_known = same_key and not (was_replayed or line.cursor.allow_external_schedulers)
+            if not (is_known and line.started):
+                return True
         return False
-    stored = target.pipeline.schemas[source.schema.name].data_tables(seen_data_only=True)
-    tables = [table for table in stored if table.get("resource") == name and not table.get("parent")]
-    key = set(map(source.schema.naming.normalize_path, key_of(source.resources[name])))
-    rekeyed = key and any(key != set(get_columns_names_with_prop(table, "primary_key")) for table in tables)
-    return bool(tables and (rekeyed or not lines[name].started))
+
+    def _forget_far_values(self, target: Target) -> bool:
+        """A cursor that format 1 or plain dlt has let run far ahead starts again, and the table tells what is new."""
+        far = {name: line for name, line in self._lines.items() if line.resource.name == name and _is_far(line)}
+        if far:
+            with target.pipeline.managed_state() as state:
+                for name, line in far.items():
+                    log.warning(
+                        "The cursor of %s stood at %s, in the future; reading from its start", name, line.resume
+                    )
+                    del resource_states(state, self._source.name)[name]["incremental"][line.cursor.cursor_path]
+        return bool(far)
 
 
-def declared_table(source: DltSource, name: str, target: Target) -> TTableSchema | None:
-    """A resource's table as far as it is known before any row is; None where its hints depend on the rows."""
-    resource = source.resources[name]
-    if resource.has_dynamic_table_name:
-        return None
-    table = normalize_table_identifiers(resource.compute_table_schema(), source.schema.naming)
-    if source.schema.name in target.pipeline.schema_names:  # it has the keys that rows brought as hints
-        stored = target.pipeline.schemas[source.schema.name].tables.get(table["name"] or "", {})
-        table["columns"] = {**stored.get("columns", {}), **table.get("columns", {})}
-    return table
+def _is_far(line: Timeline) -> bool:
+    horizon, moment, first = (
+        datetime.now(UTC) + FAR_AHEAD,
+        line.instant(line.resume),
+        line.instant(line.cursor.initial_value),
+    )
+    return bool(
+        line.started
+        and line.cursor.last_value_func is max
+        and moment
+        and moment > horizon > (first or moment.min.replace(tzinfo=UTC))
+    )

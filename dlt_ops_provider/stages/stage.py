@@ -4,14 +4,15 @@ import traceback
 from collections.abc import Callable
 from functools import wraps
 
-from dlt_ops_provider.destinations.ledger import LANDED, Ledger
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import AssertionFailedError, DltOpsError, SourceError, StaleRunError, VerificationError
-from dlt_ops_provider.runtime.job import Job
-from dlt_ops_provider.runtime.redaction import redact
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Failure, Run
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.ledger import LANDED
 
-Stage = Callable[[Job, Run], Run]
+Stage = Callable[[SourceContext, Run], Run]
 
 _LONGEST_MESSAGE = 4000
 
@@ -27,11 +28,11 @@ def stage(function: Stage) -> Stage:
     """Make a function a stage."""
 
     @wraps(function)
-    def run_stage(job: Job, run: Run) -> Run:
-        job.host.progress(function.__name__)
+    def run_stage(ctx: SourceContext, run: Run) -> Run:
+        ctx.host.progress(function.__name__)
         try:
-            with job.active():
-                return function(job, run)
+            with ctx.active():
+                return function(ctx, run)
         except DltOpsError as caught:
             error = caught
         except Exception as caught:
@@ -59,13 +60,13 @@ def failed(run: Run, stage_name: str, error: BaseException) -> Run:
         message=redact(message)[:_LONGEST_MESSAGE] or f"{stage_name} was interrupted",
         quotes_rows=getattr(error, "quotes_rows", False) and not isinstance(error, VerificationError),
     )
-    return run.but(failure=failure)
+    return run.replace(failure=failure)
 
 
-def refuse_if_overtaken(target: Target, run: Run) -> None:
+def refuse_if_overtaken(ctx: SourceContext, target: Target, run: Run) -> None:
     """A run that began from an older cursor would repeat rows, or put old data over new."""
-    if not run.window and (latest := target.state_id()) != run.base:
-        if target.adapter and Ledger(target.adapter, run.source).status_of(run.run_id) == "landed":
+    if not run.window and (latest := target.state_id()) != run.base_load_id:
+        if target.adapter and Store(target.adapter, ctx.source).ledger.has_landed(run.run_id):
             raise StaleRunError(LANDED)
         raise StaleRunError(
             f"a newer run of {run.source!r} has loaded since this one began (load {latest}), so this one would repeat "

@@ -9,9 +9,9 @@ from airflow.sdk.log import _secrets_masker
 
 from dlt_ops_provider import build_dags
 from dlt_ops_provider.airflow.secrets import ConnectionBackend
-from dlt_ops_provider.assertions.findings import show
+from dlt_ops_provider.checks.violations import Quote
 from dlt_ops_provider.errors import SourceError
-from dlt_ops_provider.runtime.redaction import redact, remember
+from dlt_ops_provider.project.redaction import redact, remember
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.preflight import preflight
 from tests.harness.dags import states
@@ -74,7 +74,7 @@ def test_a_secret_is_masked_as_requests_spells_it_and_before_a_value_is_cut():
     secret = "17|Ab+c/d=" + "x" * 200
     remember(secret)
     assert redact(requests.Request("GET", f"http://127.0.0.1/?key={secret}").prepare().url).endswith("?key=***")
-    assert show(f"sent {secret}") == "'sent ***'"
+    assert Quote.of("note", f"sent {secret}").text == "'sent ***'"
 
 
 def test_the_handoff_is_private_and_holds_no_secret_or_pickle(shop, state_home, monkeypatch):

@@ -80,7 +80,7 @@ class Chaos:
                 self.tally[then] += 1
                 self.workers += then == "retried on an empty worker"
                 if then == "abandoned":
-                    if run.passed:
+                    if run.gated_load_id:
                         self.abandoned.append(run)
                     if self.random.random() < 0.5:
                         assert isinstance(self.finish(*self.start("ledger", run)), Run)

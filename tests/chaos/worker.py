@@ -18,7 +18,7 @@ from dlt.destinations.impl.postgres.sql_client import Psycopg2SqlClient
 from dlt_ops_provider.errors import DltOpsError
 from dlt_ops_provider.plugins.registry import manager
 from dlt_ops_provider.project import Project
-from dlt_ops_provider.runtime.job import Job
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages import extract, gate, ledger, load, preflight
 
 for registry in (manager, dlt_plugins):
@@ -68,7 +68,7 @@ def work(root, home, stage, run, fault, clock_behind, pipe):
         arm()
     began = time.monotonic()
     try:
-        result = STAGES[stage](Job(Project.load(root), run.source), run)
+        result = STAGES[stage](SourceContext(Project.load(root), run.source), run)
     except DltOpsError as error:
         result = error
     pipe.send((result, time.monotonic() - began, next(statements) - 1))

@@ -8,9 +8,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from dlt_ops_provider.assertions.batch import Batch
-from dlt_ops_provider.assertions.engine import Engine
-from dlt_ops_provider.assertions.types import Load
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.engine import Engine
+from dlt_ops_provider.checks.types import Load
 from dlt_ops_provider.errors import AssertionFailedError, ConfigError, VerificationError
 from dlt_ops_provider.stages.preflight import preflight
 from tests.harness.contracts import HEAD, KEY, contract, declared, said
@@ -89,7 +89,7 @@ def test_each_rule_counts_the_rows_that_break_it(shop, rule, values, failed, out
     shop.source(config=KEY)
     contract(shop, f"name: v, {rule}")
     engine, batch = Engine("orders", declared(shop).plan.of("orders"), ""), Batch([{"v": value} for value in values])
-    engine.judge(batch, batch, {}, {})
+    engine.settle(engine.examine(batch, batch, {}), {})
     findings = list(engine.findings(Load(len(values))))
     assert (sum(each.rows_failed for each in findings), {each.outcome for each in findings}) == (failed, {outcome})
 

@@ -7,8 +7,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from dlt_ops_provider.destinations.ledger import read_history
 from dlt_ops_provider.errors import AssertionFailedError, ConfigError, DestinationError, SourceError, StaleRunError
+from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
 from dlt_ops_provider.stages.ledger import ledger

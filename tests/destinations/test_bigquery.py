@@ -15,7 +15,6 @@ import pytest
 from dlt.common.storages.load_package import ParsedLoadJobFileName
 from dlt.load import Load
 
-from dlt_ops_provider.destinations.target import open_target
 from dlt_ops_provider.errors import ConfigError, ConnectionLostError, DestinationBusyError, DestinationError
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
@@ -46,15 +45,15 @@ def wire(monkeypatch):
     assert not wire.faults, "these faults never struck"
 
 
-def new_adapter(shop, patience=0):
+def new_adapter(shop, lock_timeout=0):
     job = shop.job()
-    with job.active(), open_target(job, job.source.dataset, patience=timedelta(seconds=patience)) as target:
+    with job.active(), job.open_target(job.source.dataset, lock_timeout=timedelta(seconds=lock_timeout)) as target:
         return target.adapter
 
 
 @contextmanager
-def connected(shop, patience=0):
-    adapter = new_adapter(shop, patience)
+def connected(shop, lock_timeout=0):
+    adapter = new_adapter(shop, lock_timeout)
     with adapter.connect():
         yield adapter
 
@@ -111,7 +110,7 @@ def test_a_killed_holders_lease_is_taken_over_once_it_expires(shop):
         assert shop.column("holder", "_dlt_ops_lock_shop") == ["another"]
 
     hand_the_lease_to_another(shop, until="timestamp_add(current_timestamp(), interval 1 second)")
-    with connected(shop, patience=60) as adapter, adapter.lock("shop"):
+    with connected(shop, lock_timeout=60) as adapter, adapter.lock("shop"):
         assert shop.column("holder", "_dlt_ops_lock_shop") not in (["another"], [None])
 
 
@@ -171,7 +170,7 @@ def test_first_runs_make_our_tables_together_and_partition_them_by_day(shop, wir
             adapter.prepare()
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(prepare, [new_adapter(shop, patience=300) for _ in range(3)]))
+        list(pool.map(prepare, [new_adapter(shop, lock_timeout=300) for _ in range(3)]))
 
     [script] = wire.statements("CREATE TABLE.*_dlt_ops_runs")
     for table, column in {

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pytest
 from dlt.load import Load
 
-from dlt_ops_provider.destinations.target import open_target
 from dlt_ops_provider.errors import DestinationBusyError, DestinationError
 from tests.harness.projects import Workshop
 
@@ -102,7 +101,7 @@ def test_a_held_lock_is_waited_for_and_holds_up_no_other_source(shop):
     shop.source(name="outlet")
     shop.settings("lock_timeout = 0.2")
     job = shop.job()
-    with job.active(), open_target(job, job.source.dataset, patience=timedelta(0)) as target:
+    with job.active(), job.open_target(job.source.dataset, lock_timeout=timedelta(0)) as target:
         adapter = target.adapter
     with adapter.connect(), adapter.lock("shop"):
         with pytest.raises(DestinationBusyError, match="held the lock on shop"):

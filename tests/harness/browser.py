@@ -8,14 +8,14 @@ from pathlib import Path
 IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-_PATIENCE_MS = 120_000
+_LOCK_TIMEOUT_MS = 120_000
 
 
 def expect(subject):
     """Playwright's `expect`, imported late so that the tests can be collected without it."""
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=_PATIENCE_MS)
+    expect.set_options(timeout=_LOCK_TIMEOUT_MS)
     return expect(subject)
 
 
@@ -33,7 +33,7 @@ def new_context(browser, url, **options):
     """A browser profile in UTC, in which a relative address starts from Airflow's `url`."""
     size = {"width": 1360, "height": 850}
     context = browser.new_context(base_url=f"{url}/", viewport=size, timezone_id="UTC", locale="en-US", **options)
-    context.set_default_timeout(_PATIENCE_MS)
+    context.set_default_timeout(_LOCK_TIMEOUT_MS)
     return context
 
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from dlt_ops_provider.cli import main
 from dlt_ops_provider.project import Project
-from dlt_ops_provider.runtime.job import Job
+from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.runner import run_stages
 
@@ -95,7 +95,7 @@ class Workshop:
         (self.root / f"sales/source/{name}.items").write_bytes(pickle.dumps(items))
 
     def job(self, name="shop"):
-        return Job(Project.load(self.root), name)
+        return SourceContext(Project.load(self.root), name)
 
     def run(self, *items, name="shop", **record):
         """Feed `items`, if any, and run every stage."""

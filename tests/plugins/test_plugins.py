@@ -175,7 +175,7 @@ def test_the_guide_quotes_the_example_as_it_is():
 
 
 def test_an_assertion_type_cannot_take_a_reserved_name(faulty, shop):
-    faulty("", assertion="custom = dlt_ops_provider.assertions.builtin:MinRows")
+    faulty("", assertion="custom = dlt_ops_provider.checks.builtin:MinRows")
     shop.source()
     with pytest.raises(ConfigError, match="reserved assertion name 'custom'"):
         shop.advance(preflight)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dlt_ops_provider.assertions.plan import read_plan
+from dlt_ops_provider.checks.plan import read_plan
 from dlt_ops_provider.contracts.outline import checks_after_load
 from dlt_ops_provider.errors import DestinationCapabilityError, VerificationError
 from dlt_ops_provider.stages.extract import extract

@@ -218,7 +218,7 @@ def test_without_a_key_only_a_window_that_overlaps_nothing_is_allowed(anywhere):
         (
             KEYED,
             'c=dlt.sources.incremental("at", date(2026, 1, 1))',
-            {"asked": Window(start=noon(1), end=noon(1) + timedelta(hours=1))},
+            {"requested_range": Window(start=noon(1), end=noon(1) + timedelta(hours=1))},
             "holds no midnight",
         ),
     ],

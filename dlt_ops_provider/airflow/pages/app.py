@@ -16,7 +16,7 @@ from dlt_ops_provider.airflow.pages.markup import Links
 from dlt_ops_provider.airflow.pages.queries import Wanted
 from dlt_ops_provider.airflow.pages.reader import Reader
 from dlt_ops_provider.airflow.pages.views import Pipeline, Views
-from dlt_ops_provider.destinations.held import Selection
+from dlt_ops_provider.store.quarantine import Selection
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'self'",

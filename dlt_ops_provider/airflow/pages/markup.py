@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dlt_ops_provider.airflow.pages import DAG_TAB, NAME, queries
-from dlt_ops_provider.destinations.ledger import RunRow
+from dlt_ops_provider.store.ledger import RunRow
 
 _LONGEST_VALUE = 500
 _THINNEST_BAR = 3  # four rejected rows must show beside 26,000 loaded ones

@@ -17,7 +17,7 @@ from importlib import import_module
 from typing import TypeVar
 
 from dlt_ops_provider.errors import DestinationError, DltOpsError
-from dlt_ops_provider.runtime.redaction import redact
+from dlt_ops_provider.project.redaction import redact
 
 T = TypeVar("T")
 

@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar
 
 from dlt_ops_provider.airflow.pages import queries
 from dlt_ops_provider.airflow.pages.markup import Links, render
-from dlt_ops_provider.airflow.pages.masking import Mask
 from dlt_ops_provider.airflow.pages.reader import Reader
-from dlt_ops_provider.destinations.ledger import Ledger
+from dlt_ops_provider.checks.masking import Mask
 from dlt_ops_provider.errors import ConfigError, DltOpsError
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project, Source
-from dlt_ops_provider.runtime import secrets
-from dlt_ops_provider.runtime.redaction import redact
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.sources import secrets
+from dlt_ops_provider.store import Store
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class Views:
     def message(self, text: str) -> str:
         return render("message", self.links, text=text)
 
-    def _read(self, project: Project, source: Source, pipeline: Pipeline, query: Callable[[Ledger], T]) -> T | None:
+    def _read(self, project: Project, source: Source, pipeline: Pipeline, query: Callable[[Store], T]) -> T | None:
         # Fetched here, as only the API server's own process can reach Airflow's Connections.
         values = secrets.fetch(
             secrets.destination_secrets(source), Registry(project.settings.plugins), prefer_local=False

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dlt_ops_provider.errors import DltOpsError
+from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.rules.sandbox.facts import Inspection, Request
-from dlt_ops_provider.runtime.redaction import redact
 
 
 @contextmanager

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from types import CodeType, UnionType
-from typing import Annotated, Any, Union, cast, get_args, get_origin
+from types import CodeType
+from typing import Any, cast, get_args, get_origin
 
 import dlt
 from dlt.extract import DltSource
@@ -14,10 +14,11 @@ from dlt.extract.validation import create_item_validator
 from pydantic import BaseModel, RootModel
 
 from dlt_ops_provider.contracts.reflection import shapes_of
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, function_of, model_of, parent_chain, table_hints_of
+from dlt_ops_provider.rules.sandbox.audit import innermost
 from dlt_ops_provider.rules.sandbox.facts import Fields, ModelFacts, ResourceFacts, SourceFacts
-from dlt_ops_provider.rules.sandbox.guard import innermost
 from dlt_ops_provider.rules.spec import Place
-from dlt_ops_provider.runtime.resources import cursor_of, lineage, model_of, nested_models
+from dlt_ops_provider.tables.annotations import nested_models, options_of
 
 _DLT = Path(dlt.__file__).parent
 
@@ -27,8 +28,7 @@ def describe(source: DltSource, root: Path, home: Place | None) -> SourceFacts:
     running = {resource.name: resource for resource in source.resources.extracted}
     resources = []
     for name, resource in {**running, **source.resources}.items():
-        hints = cast(dict[str, Any], resource._hints)
-        model, code = model_of(resource), _code(resource._pipe.gen)
+        model, code = model_of(resource), _code(function_of(resource))
         facts = ResourceFacts(
             name=name,
             place=(code and innermost(root, [(code.co_filename, code.co_firstlineno)])) or home,
@@ -37,10 +37,10 @@ def describe(source: DltSource, root: Path, home: Place | None) -> SourceFacts:
             loads=name in source.selected_resources or name not in running,
             model=_model(model) if model else None,
             columns=_plain(resource.columns) if isinstance(resource.columns, dict) else {},
-            table_hints=_plain(hints.get("additional_table_hints") or {}),
+            table_hints=_plain(table_hints_of(resource)),
             contract=_plain(resource.schema_contract),
             cursor=getattr(cursor_of(resource), "cursor_path", None),
-            incremental=any(cursor_of(each) for each in lineage(resource)),
+            incremental=any(cursor_of(each) for each in parent_chain(resource)),
         )
         resources.append(facts)
     return SourceFacts(
@@ -76,29 +76,26 @@ def _model(model: type[BaseModel]) -> ModelFacts:
     )
 
 
-def _options(annotation: Any) -> list[Any]:
-    """The types that an annotation allows, without `Annotated`, aliases and unions."""
-    if get_origin(annotation) is Annotated:
-        return _options(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [option for member in get_args(annotation) for option in _options(member)]
-    return _options(annotation.__value__) if hasattr(annotation, "__value__") else [annotation]
-
-
 def _is(option: Any, kind: Any) -> bool:
     origin = get_origin(option) or option
     return isinstance(origin, type) and issubclass(origin, kind)
 
 
 def _has_dicts(annotation: Any) -> bool:
-    options = _options(annotation)
-    items = [item for option in options if _is(option, list) for arg in get_args(option) for item in _options(arg)]
+    options = list(options_of(annotation, []))
+    items = [
+        item
+        for option in options
+        if _is(option, list)
+        for arg in get_args(option)
+        for item in list(options_of(arg, []))
+    ]
     return any(_is(option, Mapping) for option in (*options, *items))
 
 
 def _fields(annotation: Any, outer: tuple[Any, ...]) -> Fields | None:
     fields: Fields = {}
-    for option in _options(annotation):
+    for option in list(options_of(annotation, [])):
         if option is Any or option in outer or _is(option, Mapping):
             return None
         if _is(option, RootModel):

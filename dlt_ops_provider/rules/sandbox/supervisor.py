@@ -18,11 +18,11 @@ from typing import NoReturn
 
 from dlt.common.configuration.providers import CustomLoaderDocProvider
 
+from dlt_ops_provider.dlt_bridge.context import dlt_context
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.rules.sandbox import ledgers, visits
+from dlt_ops_provider.rules.sandbox.audit import ImportAuditHook, innermost
 from dlt_ops_provider.rules.sandbox.facts import Inspection, Outcome, Request
-from dlt_ops_provider.rules.sandbox.guard import Guard, innermost
-from dlt_ops_provider.runtime.dlt_context import dlt_context
 
 ALL_LEDGERS_SECONDS = 60
 
@@ -128,26 +128,26 @@ class Workers:
 def inspect(request: Request, folder: Path) -> Inspection:
     """Do all that a request asks."""
     project = Project.load(request.root)
-    guard = Guard(project.root, enabled=request.guarded)
+    guard = ImportAuditHook(project.root, enabled=request.guarded)
     seconds = project.settings.import_timeout.total_seconds()
     advice = "move slow work inside a resource, or raise import_timeout under [dlt_ops]"
     # Entered once, here, because dlt takes longer to parse a large config.toml than to build a source.
     with dlt_context(project.root) as overrides:
         assert isinstance(overrides, CustomLoaderDocProvider)
-        job = partial(visits.Visit, project, overrides=overrides)
+        context = partial(visits.SandboxContext, project, overrides=overrides)
         project.names  # noqa: B018  # discovered once, and not by every fork
         code = [
-            Task(f"loading source {name!r}", partial(visits.visit_source, job(name), guard), seconds, advice)
+            Task(f"loading source {name!r}", partial(visits.visit_source, context(name), guard), seconds, advice)
             for name in request.sources
         ] + [
-            Task(f"importing {name}", partial(visits.visit_predicate, job(""), name, guard), seconds, advice)
+            Task(f"importing {name}", partial(visits.visit_predicate, context(""), name, guard), seconds, advice)
             for name in request.predicates
         ]
         seen = Workers(project.root, folder / "code", code).run()
         reads = [
             Task(
                 f"reading the runs of {', '.join(task.sources)}",
-                partial(ledgers.last_runs, [job(name, fetched=task.secrets) for name in task.sources]),
+                partial(ledgers.last_runs, [context(name, fetched=task.secrets) for name in task.sources]),
                 task.seconds,
                 "the destination does not answer",
             )

@@ -16,9 +16,9 @@ from dlt_ops_provider.airflow.pages.markup import Links
 from dlt_ops_provider.airflow.pages.queries import Wanted
 from dlt_ops_provider.airflow.pages.reader import Reader
 from dlt_ops_provider.airflow.pages.views import Pipeline, Validation, Views
-from dlt_ops_provider.destinations.held import Selection
-from dlt_ops_provider.destinations.ledger import read_history
 from dlt_ops_provider.errors import AssertionFailedError
+from dlt_ops_provider.operations.history import read_history
+from dlt_ops_provider.store.quarantine import Selection
 
 pytestmark = pytest.mark.xdist_group("pages")
 

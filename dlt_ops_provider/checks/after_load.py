@@ -1,0 +1,159 @@
+"""The checks that query a table once the rows have landed."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dlt_ops_provider.checks import sql
+from dlt_ops_provider.checks.expectation import Expectation
+from dlt_ops_provider.checks.types import Check
+from dlt_ops_provider.checks.violations import Quote, Violation
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.project.values import Name
+
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+@dataclass
+class LoadedTable:
+    """One table of a resource, in a connected destination."""
+
+    adapter: DestinationAdapter
+    name: str
+    exists: bool
+
+    @property
+    def quoted(self) -> str:
+        return self.adapter.table(self.name)
+
+    @cached_property
+    def rows(self) -> int:
+        return self.count(f"SELECT count(*) FROM {self.quoted}") if self.exists else 0
+
+    def column(self, name: str) -> str:
+        return self.adapter.column(name.replace(".", "__"))
+
+    def count(self, query: str) -> int:
+        return int(self.adapter.read(query)[0][0] or 0)
+
+
+class Measurement(NamedTuple):
+    """What a check found. Without a count of failing rows, any violation fails it."""
+
+    failed: int | None
+    violation: Violation | str | None
+    """Text must quote no value."""
+
+
+class TableCheck(Check):
+    """Judges the whole table, so its failing rows have already loaded."""
+
+    counts_rows: ClassVar[bool] = True
+
+    @abstractmethod
+    def measure(self, table: LoadedTable) -> Measurement | None:
+        """None where there is nothing to judge, as the table does not exist yet."""
+
+    def fault(self, dialect: str | None) -> str | None:
+        """Why this cannot run on a destination that speaks `dialect`."""
+        return None
+
+
+class UniqueInTable(TableCheck):
+    """No two rows of the table share these values. A key with a null in it never collides."""
+
+    value: Names
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.value)
+
+    def measure(self, table: LoadedTable) -> Measurement | None:
+        if not table.exists:
+            return None
+        key = [f"t.{table.column(name)}" for name in self.value]
+        repeats = table.count(
+            f"SELECT sum(n - 1) FROM (SELECT count(*) AS n FROM {table.quoted} AS t "
+            f"WHERE {' AND '.join(f'{part} IS NOT NULL' for part in key)} GROUP BY {', '.join(key)}) AS groups_of_rows"
+        )
+        return Measurement(repeats, f"{', '.join(self.value)} is repeated in table {table.name}" if repeats else None)
+
+
+class Relationships(TableCheck):
+    """Each key without a null in it is found in the parent, written as `table.column`."""
+
+    column: Names
+    value: Names
+
+    @model_validator(mode="after")
+    def _one_parent(self) -> Self:
+        parts = [reference.partition(".") for reference in self.value]
+        if not all(table and column for table, _, column in parts):
+            raise ValueError(f'{", ".join(self.value)!r} names no parent; write it as "customers.id"')
+        if len({table for table, _, _ in parts}) > 1 or len(parts) != len(self.column):
+            raise ValueError(f"needs one column of one parent table for each of {', '.join(self.column)}")
+        return self
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.column)
+
+    @property
+    def parent(self) -> str:
+        return self.value[0].partition(".")[0]
+
+    def measure(self, table: LoadedTable) -> Measurement | None:
+        if not table.exists:
+            return None
+        parent = table.adapter.table(self.parent)
+        ours = [f"c.{table.column(name)}" for name in self.column]
+        theirs = [f"p.{table.column(reference.partition('.')[2])}" for reference in self.value]
+        matching = " AND ".join(f"{a} = {b}" for a, b in zip(theirs, ours, strict=True))
+        orphans = table.count(
+            f"SELECT count(*) FROM {table.quoted} AS c WHERE {' AND '.join(f'{part} IS NOT NULL' for part in ours)} "
+            f"AND NOT EXISTS (SELECT 1 FROM {parent} AS p WHERE {matching})"
+        )
+        violation = f"{', '.join(self.column)} has no parent in {', '.join(self.value)}"
+        return Measurement(orphans, violation if orphans else None)
+
+
+class Sql(TableCheck):
+    """The user's own SELECT of one value."""
+
+    name: Name
+    query: Name
+    expect: Expectation = Expectation(equals=0)
+    counts_rows = False
+
+    def text(self, table: LoadedTable | None) -> str:
+        """The statement for `table`, or without one a statement of the same form."""
+        return self.query
+
+    def fault(self, dialect: str | None) -> str | None:
+        try:
+            sql.parse_select(self.text(None), dialect)
+        except ValueError as error:
+            return f"the query of {self.name!r} {error}"
+        return None
+
+    def measure(self, table: LoadedTable) -> Measurement | None:
+        query = self.text(table)
+        tree = sql.parse_select(query, table.adapter.client.capabilities.sqlglot_dialect)
+        if not table.exists and table.name.lower() in sql.tables_in(tree):
+            return None
+        rows = table.adapter.read(query)
+        if len(rows) != 1 or len(rows[0]) != 1:
+            count = "more than one value" if rows else "no row"
+            return Measurement(None, f"the query returned {count}; it must return one, as count(*) does")
+        value: Any = rows[0][0]
+        if self.expect.holds(value):
+            wrong = None
+        else:
+            found = (
+                "null" if value is None else str(value) if sql.is_count(tree) else Quote.words(Quote.of("", value).text)
+            )
+            wrong = Violation(("the query returned ", found, f", expected {self.expect}"))
+        return Measurement(value if sql.is_count(tree) and self.expect == Expectation(equals=0) else None, wrong)

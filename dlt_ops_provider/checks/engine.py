@@ -1,0 +1,236 @@
+"""Runs one resource's checks over its batches, and keeps the counts."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.findings import Finding, Sample
+from dlt_ops_provider.checks.keys import SeenKeys
+from dlt_ops_provider.checks.plan import Assertion
+from dlt_ops_provider.checks.policy import Policy
+from dlt_ops_provider.checks.sensitive import Sensitive
+from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, Load, RowCheck, SchemaCheck, Skipped
+from dlt_ops_provider.checks.violations import Breach, Breaches, Quote, SchemaReport, Violation
+from dlt_ops_provider.tables.names import plain
+
+_UNDECLARED_SCHEMA = Assertion("schema", SchemaCheck(), Policy(), ())
+_SAMPLES, _FIELDS_IN_A_SAMPLE = 5, 8
+
+
+class Reason(NamedTuple):
+    """Why a row is kept out of the load."""
+
+    assertion: Assertion
+    violation: Violation
+
+
+Rejections = dict[int, list[Reason]]
+
+
+@dataclass(slots=True, eq=False)
+class _Tally:
+    assertion: Assertion
+    checked: int = 0
+    failed: int = 0
+    samples: list[Sample] = field(default_factory=list)
+    seen: SeenKeys = field(default_factory=SeenKeys)
+
+    @property
+    def holds_rows(self) -> bool:
+        """A row that breaks the schema cannot go on under any policy."""
+        return self.assertion.policy.on_failure == "quarantine" or isinstance(self.assertion.check, SchemaCheck)
+
+
+@dataclass
+class Verdict:
+    """What the row checks have found in a batch. It counts only once it is settled."""
+
+    batch: Batch
+    breaches: Breaches
+    exempt: Collection[int]
+    found: list[tuple[_Tally, int, dict[int, Violation | str]]] = field(default_factory=list)
+    """Each check, with how many rows it saw, and what is wrong by position."""
+    rejections: Rejections = field(default_factory=dict)
+
+    @property
+    def held(self) -> set[int]:
+        return set(self.breaches).union(*(failed for tally, _, failed in self.found if tally.holds_rows))
+
+
+class Engine:
+    """The checks of one resource in one run."""
+
+    def __init__(self, resource: str, assertions: Sequence[Assertion], sensitive: Sensitive | None = None) -> None:
+        self.resource, self.assertions = resource, assertions
+        self.key: Sequence[str] = ()
+        """The fields that name a failing row."""
+        self._sensitive = sensitive or Sensitive()
+        self._tallies = [_Tally(assertion) for assertion in assertions]
+        self._rows = [(t, t.assertion.check) for t in self._tallies if isinstance(t.assertion.check, RowCheck)]
+        self._keys = [(t, t.assertion.check) for t in self._tallies if isinstance(t.assertion.check, KeyCheck)]
+        declared = (tally for tally in self._tallies if isinstance(tally.assertion.check, SchemaCheck))
+        self._schema = next(declared, _Tally(_UNDECLARED_SCHEMA))
+        checks = [(assertion.key, assertion.check) for assertion in assertions]
+        self._observers = [(key, check) for key, check in checks if isinstance(check, BatchCheck) and check.columns]
+        self.memory: dict[str, dict[str, Any]] = {key: {} for key, _ in self._observers}
+        self.has_keys = bool(self._keys)
+        self.quarantines = any(assertion.policy.on_failure == "quarantine" for assertion in assertions)
+        self._report = SchemaReport()
+        self._unseen = {
+            column
+            for _, check in (*self._rows, *self._keys)
+            if not getattr(check, "before_model", False)
+            for column in check.columns
+        }
+
+    @property
+    def rows_seen(self) -> int:
+        return self._schema.checked
+
+    def examine(self, given: Batch, stored: Batch, breaches: Breaches, exempt: Collection[int] = ()) -> Verdict:
+        """Run the row checks, on all but the `exempt` rows. This changes nothing, so it can be done again."""
+        verdict = Verdict(stored, breaches, exempt)
+        for tally, check in self._rows:
+            whole = given if check.before_model else stored
+            # A check on whole rows can count on their fitting the schema.
+            left_out = {*exempt, *(() if check.columns else breaches)}
+            batch, owners = _view(whole, left_out, () if check.before_model else check.columns)
+            failed: dict[int, Violation | str] = {}
+            for position, violation in check.judge(batch).items():
+                failed.setdefault(position if owners is None else owners[position], violation)
+            verdict.found.append((tally, len(whole) - len(left_out), failed))
+        return verdict
+
+    def settle(self, verdict: Verdict, duplicates: Mapping[int, tuple[str, Violation]]) -> Rejections:
+        """Count a verdict, add the schema and the keys, and return the rows to keep out.
+
+        `duplicates` has the rows that an earlier run held as duplicates, each with the check's key and its violation.
+        """
+        batch = verdict.batch
+        self._unseen = {column for column in self._unseen if not batch.has(column)}
+        for tally, checked, failed in verdict.found:
+            tally.checked += checked
+            for position, violation in failed.items():
+                self._count(tally, position, [violation], verdict)
+        self._schema.checked += len(batch)
+        for position, found in sorted(verdict.breaches.items()):
+            if found := self._unexcused(found, verdict.rejections.get(position, ())):
+                self._report.add(found)
+                self._count(self._schema, position, [breach.violation() for breach in found], verdict)
+        if self._keys:
+            self._judge_keys(verdict, duplicates)
+        if self._observers:
+            loading = batch.without({*verdict.rejections, *verdict.exempt})
+            for key, observer in self._observers:
+                observer.observe(loading.spread(observer.columns)[0], self.memory[key])
+        return verdict.rejections
+
+    def refuse(self, breach: Breach) -> None:
+        """Record a breach that no policy lets pass, and that ends the extract."""
+        self._schema.assertion = _UNDECLARED_SCHEMA
+        self._schema.failed += 1
+        self._schema.checked += 1
+        self._report = SchemaReport()
+        self._report.add([breach])
+
+    def findings(self, load: Load | None) -> Iterator[Finding]:
+        """Each check's result. Without `load`, the extract did not finish and batch checks have nothing to say."""
+        for tally in self._tallies if self._schema in self._tallies else [*self._tallies, self._schema]:
+            assertion, check = tally.assertion, tally.assertion.check
+            finding = Finding(
+                resource=self.resource,
+                check=assertion.name,
+                columns=check.columns,
+                policy=assertion.policy,
+                rows_checked=tally.checked,
+                rows_failed=tally.failed,
+                violations=tally.samples[0].violations if tally.samples else [],
+                samples=tally.samples,
+            )
+            if isinstance(check, BatchCheck):
+                if load is None:
+                    continue
+                said = check.judge(replace(load, memory=self.memory.get(assertion.key, {})))
+                finding.rows_checked, finding.rows_failed = load.rows, None
+                finding.violations = [Violation((str(said),))] if said else []
+                finding.skipped = isinstance(said, Skipped)
+            elif tally is self._schema and tally.failed:
+                finding.columns, finding.advice = self._report.columns, self._report.advice
+                finding.violations = [each.masked(self._sensitive) for each in self._report.violations]
+            elif assertion is _UNDECLARED_SCHEMA:
+                continue
+            elif tally.checked and not tally.failed and (unseen := self._unseen.intersection(check.columns)):
+                missing = f"no row has the column {', '.join(map(repr, sorted(unseen)))}; check its spelling"
+                finding.rows_failed, finding.violations = None, [Violation((missing,))]
+            yield finding
+
+    def _count(self, tally: _Tally, position: int, found: Sequence[Violation | str], verdict: Verdict) -> None:
+        assertion = tally.assertion
+        violations = []
+        for each in found:
+            violation = Violation((Quote.words(each),)) if isinstance(each, str) else each
+            if not violation.cause:
+                violation = Violation(violation.parts, assertion.name, assertion.check.columns)
+            violations.append(violation.masked(self._sensitive))
+        tally.failed += 1
+        if len(tally.samples) < _SAMPLES:
+            tally.samples.append(Sample(row=self._name_row(verdict.batch, position), violations=violations))
+        if tally.holds_rows:
+            verdict.rejections.setdefault(position, []).extend(Reason(assertion, each) for each in violations)
+
+    def _name_row(self, batch: Batch, position: int) -> Violation:
+        """A row by its key, or by its first values where it has none."""
+        one = batch.take([position])
+        fields = {name: one.values(name)[0] for name in self.key}
+        if not fields or None in fields.values():
+            fields = dict(list(one.rows[0].items())[:_FIELDS_IN_A_SAMPLE])
+        pairs = [(f"{', ' * bool(at)}{name}=", Quote.of(str(name), v)) for at, (name, v) in enumerate(fields.items())]
+        return Violation(tuple(part for pair in pairs for part in pair)).masked(self._sensitive)
+
+    def _unexcused(self, breaches: list[Breach], reasons: Sequence[Reason]) -> list[Breach]:
+        """A value that a check already sends to quarantine never reaches the table, so it does not fail the run."""
+        if self._schema.assertion is not _UNDECLARED_SCHEMA:
+            return breaches
+        handled = {plain(column) for reason in reasons for column in reason.assertion.check.columns}
+        return [breach for breach in breaches if plain(breach.path) not in handled]
+
+    def _judge_keys(self, verdict: Verdict, duplicates: Mapping[int, tuple[str, Violation]]) -> None:
+        """Rows take their keys in order, and one that is held takes none."""
+        contested: dict[int, list[tuple[_Tally, KeyCheck, Hashable, bool]]] = defaultdict(list)
+        looked_up = []
+        for tally, check in self._keys:
+            batch, owners = _view(verdict.batch, verdict.exempt, check.columns)
+            keys = check.keys(batch)
+            repeats = tally.seen.repeats(keys)
+            for at in sorted(repeats.known | repeats.shared):
+                key = keys[at] if isinstance(keys, list) else int(keys[at])
+                contested[at if owners is None else owners[at]].append((tally, check, key, at in repeats.known))
+            looked_up.append((tally, keys, owners))
+        claimed: set[tuple[_Tally, Hashable]] = set()
+        for position in sorted({*contested, *duplicates}):
+            failed: dict[_Tally, Violation | str] = {}
+            claims = set()
+            for tally, check, key, is_known in contested.get(position, ()):
+                if is_known or (tally, key) in claimed or (tally, key) in claims:
+                    failed.setdefault(tally, check.violation(key))
+                claims.add((tally, key))
+            for tally, _ in self._keys if position in duplicates else ():
+                if tally.assertion.key == duplicates[position][0] and tally.holds_rows:
+                    failed.setdefault(tally, duplicates[position][1])
+            for tally, violation in failed.items():
+                self._count(tally, position, [violation], verdict)
+            if position not in verdict.rejections:
+                claimed |= claims
+        for tally, keys, owners in looked_up:
+            tally.checked += len(verdict.batch) - len(verdict.exempt)
+            rejected = verdict.rejections
+            tally.seen.add(keys, rejected if owners is None else {at for at, o in enumerate(owners) if o in rejected})
+
+
+def _view(batch: Batch, left_out: Collection[int], columns: Sequence[str]) -> tuple[Batch, Sequence[int] | None]:
+    """What a check gets to see, and the position in `batch` of each of its rows, unless those are the same."""
+    kept = [position for position in range(len(batch)) if position not in left_out] if left_out else None
+    view, owners = (batch if kept is None else batch.take(kept)).spread(columns)
+    return view, owners if kept is None else kept if owners is None else [kept[owner] for owner in owners]

@@ -1,0 +1,69 @@
+"""What the pages and the commands may show of what is stored, by the `sensitive_columns` of today."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from dlt_ops_provider import errors
+from dlt_ops_provider.checks.sensitive import Sensitive
+from dlt_ops_provider.checks.violations import from_json, in_words
+from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project.redaction import MASK, redact
+from dlt_ops_provider.store.ledger import DIED, CheckRow
+from dlt_ops_provider.store.quarantine import QuarantinedRow
+
+HIDDEN = "hidden, as it may quote a sensitive value"
+
+
+class Mask:
+    """One source's. Format 1 stored violations as words alone, so those are hidden whole where they could tell."""
+
+    def __init__(self, project: Project, source: Source) -> None:
+        self._sensitive = Sensitive.of(project, source)
+        self.everything = bool(project.problems or source.problems)
+
+    def fields(self, held: QuarantinedRow) -> dict[str, Any]:
+        """A quarantined row."""
+        row = _parsed(held.shown_json)
+        return (
+            dict(self._sensitive.mask(row))
+            if row is not None
+            else {"row": (self._sensitive and MASK) or held.shown_json}
+        )
+
+    def reason(self, held: QuarantinedRow) -> str:
+        """A quarantined row's violations."""
+        if held.violations:
+            return self._words(held.violations)
+        row = _parsed(held.row_json)
+        is_safe = not self._sensitive or (row is not None and self._sensitive.mask(row) == row)
+        return redact(held.violation) if is_safe else HIDDEN
+
+    def violation(self, check: CheckRow) -> str | None:
+        """A check's first violation."""
+        if check.violations:
+            return self._words(check.violations)
+        may_quote = check.violation and (check.rows_failed or check.stage == "verify")
+        return HIDDEN if may_quote and self._sensitive else check.violation
+
+    def error(self, summary: str | None) -> str | None:
+        """Why a run failed. A summary starts with the name of the error's class."""
+        if not (summary and self._sensitive) or summary == DIED:
+            return summary
+        name = summary.partition(": ")[0]
+        kind = getattr(errors, name, None)
+        if not (isinstance(kind, type) and issubclass(kind, errors.DltOpsError)):
+            return HIDDEN
+        if issubclass(kind, errors.AssertionFailedError):
+            return f"{name}: see the run's checks"
+        return f"{name}: {HIDDEN}" if kind.quotes_rows else summary
+
+    def _words(self, violations: str) -> str:
+        return in_words(each.masked(self._sensitive) for each in from_json(violations))
+
+
+def _parsed(text: str) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(row := json.loads(text), dict):
+            return row
+    return None

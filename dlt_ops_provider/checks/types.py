@@ -1,0 +1,88 @@
+"""The kinds of check. A check is a model of its config table, with one method that judges."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.keys import Keys
+from dlt_ops_provider.checks.violations import Violation
+from dlt_ops_provider.project.problems import ConfigSection
+from dlt_ops_provider.project.values import Name
+
+
+class Check(ConfigSection):
+    """Fields are the check's parameters; a bare value in config fills the field `value`."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that the check reads."""
+        return ()
+
+
+class OnColumn(Check):
+    """Mix this in to let a check stand under `columns`, which then fills in `column`."""
+
+    column: Name
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+
+class RowCheck(Check):
+    """Judges each row on its own, so its failures can be quarantined."""
+
+    before_model: ClassVar[bool] = False
+    """Whether to see rows as the source gave them, before a Pydantic model fills defaults and converts types."""
+
+    @abstractmethod
+    def judge(self, batch: Batch) -> Mapping[int, Violation | str]:
+        """What is wrong, by the position of each failing row. Text is hidden where a source has sensitive columns."""
+
+
+class KeyCheck(Check):
+    """Lets the first row with each key pass. Runs last, so that a row rejected otherwise keeps its key free."""
+
+    @abstractmethod
+    def keys(self, batch: Batch) -> Keys:
+        """Each row's key; None passes."""
+
+    @abstractmethod
+    def violation(self, key: Hashable) -> Violation | str:
+        """What to say of a repeat."""
+
+
+class SchemaCheck(Check):
+    """Rows fit the resource's model, or else its table. Always on; declaring it sets its policy."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a resource is about to load."""
+
+    rows: int
+    """Counted after quarantine."""
+    history: Sequence[int] = ()
+    """The counts of recent comparable runs, newest first, for a check that sets `needs_history`."""
+    windowed: bool = False
+    memory: dict[str, Any] = field(default_factory=dict)
+    """What the check's `observe` has kept."""
+
+
+class Skipped(str):
+    """Returned in place of a violation, to say why there was nothing to judge."""
+
+
+class BatchCheck(Check):
+    """Judges a resource's load as a whole, so there is no row to quarantine."""
+
+    needs_history: ClassVar[bool] = False
+
+    def observe(self, batch: Batch, memory: dict[str, Any]) -> None:
+        """See the rows that will load, if the check names columns. `memory` lands with them, for the next run."""
+
+    @abstractmethod
+    def judge(self, load: Load) -> str | None:
+        """What is wrong, or None."""

@@ -1,0 +1,165 @@
+"""What is wrong with a row, as data. It is put into words, and masked, here and nowhere else."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import date, time
+from decimal import Decimal
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from dlt_ops_provider.checks.sensitive import Sensitive
+from dlt_ops_provider.project.redaction import MASK, redact
+from dlt_ops_provider.tables.values import Cause
+
+_LONGEST_VALUE, _LONGEST_REPORT = 100, 20
+_NO_VALUE = object()
+
+ADVICE = {
+    Cause.NEW_COLUMN: "To accept new columns, set schema_contract_evolve_reason for the source",
+    Cause.NEW_TABLE: 'To accept new tables, set "tables": "evolve" in the schema_contract',
+    Cause.MISSING: "To accept rows without a value, make the column nullable; a key always needs one",
+    Cause.TYPE: "To accept another type, convert the value with add_map, or alter the column in the destination",
+    Cause.SIZE: (
+        "To accept the value whole, widen the column in the destination, or declare a new column's precision and "
+        "scale; to accept it rounded, round it with add_map"
+    ),
+    Cause.UNSTORABLE: "No column can store such a value, so repair it with add_map",
+    Cause.MODEL: "To accept the change, edit the resource's model or contract",
+    Cause.CURSOR: "Convert the cursor's values with add_map, to numbers, times or ISO text",
+    Cause.LIMIT: 'To load such a field whole, give it the hint {"data_type": "json"}, or set max_table_nesting',
+}
+
+
+class Quote(NamedTuple):
+    """A value from a row, cut short and without secrets."""
+
+    column: str
+    text: str
+    compound: bool
+    """Whether other fields can be inside it: a list, an object, JSON text, or words that are not ours."""
+
+    @classmethod
+    def of(cls, column: str, value: object) -> "Quote":
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            value = int(value)  # pandas turns an integer column with a gap into floats
+        text = redact(str(value) if isinstance(value, date | time | Decimal) else repr(value))
+        is_scalar = isinstance(value, int | float | date | time | Decimal | str | bytes | None) and "{" not in text
+        return cls(column, text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…", not is_scalar)
+
+    @classmethod
+    def words(cls, text: str, column: str = "") -> "Quote":
+        """What a plugin, a predicate or a database has said, which may quote anything."""
+        return cls(column, redact(text), True)
+
+    def is_hidden_by(self, sensitive: Sensitive) -> bool:
+        return bool(sensitive) and (self.compound or sensitive.covers(self.column))
+
+
+class Violation(NamedTuple):
+    """Our words, and the values that they quote."""
+
+    parts: tuple[str | Quote, ...]
+    check: str = ""
+    columns: tuple[str, ...] = ()
+    cause: Cause | None = None
+    """For a breach of the schema."""
+
+    @classmethod
+    def of_value(cls, column: str, value: object, problem: str) -> "Violation":
+        """As in `amount=-1 is negative`."""
+        return cls((f"{column}=", Quote.of(column, value), f" {problem}"))
+
+    def masked(self, sensitive: Sensitive) -> "Violation":
+        """Without the values that must not be shown."""
+        hidden = [isinstance(part, Quote) and part.is_hidden_by(sensitive) for part in self.parts] if sensitive else ()
+        if not any(hidden):
+            return self
+        if self.check and not self.cause:
+            return self._replace(parts=(f"{', '.join(self.columns) or 'row'}={MASK} fails {self.check}",))
+        mask = repr(MASK) if self.cause else MASK
+        return self._replace(parts=tuple(mask if hide else part for part, hide in zip(self.parts, hidden, strict=True)))
+
+    def __str__(self) -> str:
+        text = "".join(part.text if isinstance(part, Quote) else part for part in self.parts)
+        return redact(text).encode(errors="replace").decode()
+
+
+_STORED = TypeAdapter(list[Violation])
+
+
+def in_words(violations: Iterable[Violation]) -> str:
+    return "; ".join(map(str, violations))
+
+
+def to_json(violations: Sequence[Violation]) -> str:
+    return redact(json.dumps(violations))
+
+
+def from_json(text: str) -> list[Violation]:
+    return _STORED.validate_python(json.loads(text))
+
+
+class Breach(NamedTuple):
+    """What one row has in one column that the schema does not allow."""
+
+    column: str
+    cause: Cause
+    problem: str
+    value: object = _NO_VALUE
+    table: str = ""
+    """The nested table that has the column."""
+    within: str = ""
+    """The path from the top-level row to that table's list."""
+
+    @property
+    def path(self) -> str:
+        """As a check would name it."""
+        return f"{self.within}.{self.column}" if self.within else self.column
+
+    @property
+    def label(self) -> str:
+        return f"{self.table}.{self.column}" if self.table else self.column
+
+    def violation(self, count: int | None = None) -> Violation:
+        """Of one row, or of `count` rows of which this is the first."""
+        head = f"column {self.label!r} {self.problem}" + ("" if count is None else f" in {count:,} row(s)")
+        parts: tuple[str | Quote, ...] = (head,)
+        if self.value is not _NO_VALUE:
+            parts += (": " if count is None else ", such as ", Quote.of(self.path, self.value))
+        return Violation(parts, "schema", (self.label,), self.cause)
+
+
+Breaches = dict[int, list[Breach]]
+"""By the row's position in its batch."""
+MISSING = "is missing or null"
+
+
+class SchemaReport:
+    """Every kind of breach in a run, each with a count and a sample."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[tuple[str, str]]()
+        self._samples: dict[tuple[str, str], Breach] = {}
+
+    def add(self, breaches: Iterable[Breach]) -> None:
+        for kind, breach in {(breach.label, breach.problem): breach for breach in breaches}.items():
+            self._counts[kind] += 1
+            self._samples.setdefault(kind, breach)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(column for column, _ in self._counts))[:_LONGEST_REPORT]
+
+    @property
+    def violations(self) -> list[Violation]:
+        found = [self._samples[kind].violation(count) for kind, count in self._counts.most_common(_LONGEST_REPORT)]
+        more = len(self._counts) - len(found)
+        return [*found, Violation((f"and {more:,} more",))] if more else found
+
+    @property
+    def advice(self) -> str:
+        causes = dict.fromkeys(breach.cause for breach in self._samples.values())
+        hold = ['To hold such rows and load the rest, set schema = { on_failure = "quarantine" }']
+        return ". ".join([*(ADVICE[cause] for cause in causes), *([] if Cause.LIMIT in causes else hold)])

@@ -1,0 +1,71 @@
+"""Puts a load's Parquet files into dlt's package, each in the format that its destination loads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from dlt.common import json
+from dlt.common.configuration.resolve import inject_section
+from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
+from dlt.common.data_writers import BufferedDataWriter, DataWriter, new_file_id
+from dlt.common.destination import DestinationCapabilitiesContext
+from dlt.common.destination.utils import prepare_load_table
+from dlt.common.schema import Schema
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+
+_NOT_IN_JSON = {math.inf: "Infinity", -math.inf: "-Infinity"}
+
+
+def place(
+    files: Sequence[Path],
+    schema: Schema,
+    name: str,
+    folder: Path,
+    capabilities: DestinationCapabilitiesContext,
+    adapter: DestinationAdapter | None,
+    *,
+    columnar: bool,
+) -> None:
+    """One table's. `columnar` says that its rows came as Arrow, for which dlt prefers Parquet."""
+    table: Any = prepare_load_table(schema.tables, schema.tables[name], capabilities)
+    asked = table.get("file_format")
+    if adapter and adapter.parquet_serves and (asked in (None, "preferred") or asked in adapter.parquet_serves):
+        for file in files:
+            file.rename(folder / f"{name}.{new_file_id()}.0.parquet")
+        return
+    preferred, supported = capabilities.preferred_loader_file_format, list(capabilities.supported_loader_file_formats)
+    if selector := capabilities.loader_file_format_selector:
+        preferred, supported = selector(preferred, supported, table_schema=table)  # type: ignore[assignment]
+    has_json = any(each["data_type"] == "json" and "x-nested-type" not in each for each in table["columns"].values())
+    is_native = columnar and "parquet" in supported and asked != "preferred" and not has_json
+    chosen = asked if asked in supported else "parquet" if is_native else preferred or supported[0]
+    spec = DataWriter.writer_spec_from_file_format(chosen, "arrow" if chosen == "parquet" else "object")
+    with inject_section(ConfigSectionContext(sections=("normalize",))):
+        writer: BufferedDataWriter[Any] = BufferedDataWriter(spec, str(folder / f"{name}.%s.0"), _caps=capabilities)
+        for file in files:
+            with pq.ParquetFile(file) as reader:
+                for batch in reader.iter_batches(min(writer.buffer_max_items, 5000)):
+                    writer.write_data_item(
+                        batch if chosen == "parquet" else list(_rows(batch, table)), table["columns"]
+                    )
+        writer.close()
+        if not writer.closed_files:
+            writer = BufferedDataWriter(spec, str(folder / f"{name}.%s.0"), _caps=capabilities)
+            writer.write_empty_file(table["columns"])
+            writer.close()
+
+
+def _rows(batch: Any, table: Any) -> Iterator[dict[str, Any]]:
+    """As dlt's normalizer would hand them to its writers, which would make null of infinity."""
+    kinds = {name: table["columns"][name]["data_type"] for name in batch.schema.names}
+    for row in batch.to_pylist():
+        values = {name: value for name, value in row.items() if value is not None}
+        for name, value in values.items():
+            if kinds[name] == "json" and isinstance(value, str):
+                values[name] = json.loads(value)
+            elif kinds[name] == "double" and not math.isfinite(value):
+                values[name] = _NOT_IN_JSON.get(value, "NaN")
+        yield values

@@ -1,0 +1,59 @@
+"""What a destination's tables are now, which dlt only remembers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dlt.common.schema.typing import TColumnSchema, TTableSchemaColumns
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.tables.types import SINGLE
+
+_SPELLINGS: dict[str, TColumnSchema] = {
+    "text|varchar|character varying|character": {"data_type": "text"},
+    "json|jsonb": {"data_type": "json"},
+    "blob|bytea": {"data_type": "binary"},
+    "bigint|hugeint|ubigint|uinteger": {"data_type": "bigint"},
+    "double|double precision": {"data_type": "double"},
+    "float|real": {"data_type": "double", "precision": SINGLE},
+    "decimal|numeric": {"data_type": "decimal", "precision": 76, "scale": 38},
+    "time|time without time zone": {"data_type": "time"},
+    "timestamp|timestamp without time zone|timestamp_ns": {"data_type": "timestamp", "timezone": False},
+    "timestamp_s": {"data_type": "timestamp", "timezone": False, "precision": 0},
+    "timestamp_ms": {"data_type": "timestamp", "timezone": False, "precision": 3},
+    "timestamp with time zone": {"data_type": "timestamp"},
+    "tinyint": {"data_type": "bigint", "precision": 8},
+    "smallint": {"data_type": "bigint", "precision": 16},
+    "integer": {"data_type": "bigint", "precision": 32},
+    "boolean": {"data_type": "bool"},
+    "date": {"data_type": "date"},
+}
+_TYPES = {name: column for names, column in _SPELLINGS.items() for name in names.split("|")}
+
+
+def from_information_schema(adapter: DestinationAdapter, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
+    """For DuckDB and Postgres. dlt's own reading leaves out the widths of integers, floats, text and times."""
+    names = list(tables)
+    query = (
+        "SELECT table_name, column_name, is_nullable, data_type, numeric_precision, numeric_scale, "
+        "character_maximum_length, datetime_precision FROM information_schema.columns "
+        "WHERE table_catalog = current_database() AND table_schema = %s "
+        f"AND table_name IN ({', '.join(['%s'] * len(names))}) ORDER BY table_name, ordinal_position"
+    )
+    found: dict[str, TTableSchemaColumns] = defaultdict(dict)
+    for table, name, nullable, *kind in (
+        adapter.execute(query, adapter.client.sql_client.dataset_name, *names) if names else ()
+    ):
+        found[table][name] = _column(*kind) | {"name": name, "nullable": nullable == "YES"}
+    return dict(found)
+
+
+def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
+    """Without a `data_type` for a type that dlt lacks, such as `uuid`. The destination converts what it is sent."""
+    column = _TYPES.get(name.lower() if "[" in name else name.lower().partition("(")[0], {})
+    sizes: dict[Any, Sequence[Any]] = {
+        "decimal": (digits, scale) if digits else (),
+        "text": (length,) if length else (),
+        **dict.fromkeys(("timestamp", "time"), (second_digits,) if second_digits not in (None, 6) else ()),
+    }
+    return {**column, **dict(zip(("precision", "scale"), sizes.get(column.get("data_type"), ()), strict=False))}

@@ -1,0 +1,71 @@
+"""Refuses the loads that would repeat rows or remove them, where nothing in the rows could prevent it."""
+
+from collections.abc import Sequence
+from datetime import UTC, date, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from dlt.common.schema.typing import TTableSchema
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.errors import WindowError
+from dlt_ops_provider.project.window import Window
+from dlt_ops_provider.tables.clock import Clock
+from dlt_ops_provider.tables.load import Covered, TableLoad
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+
+def refuse_keyless_overlap(
+    adapter: DestinationAdapter, table: TTableSchema, load: TableLoad, covered: Sequence[Covered], zone: ZoneInfo
+) -> None:
+    """Without a key, a row that has changed since it loaded would pass for another."""
+    mode, reach = WriteMode.of(table), load.reach
+    if not reach.window or mode.key or mode.deletes != "nothing":
+        return
+    if reach.resume is None or reach.window.end > reach.resume:
+        overlap = f"rows that the cursor will still reach (from {reach.resume or 'the very beginning'} on)"
+    elif _is_loaded(adapter, load, reach.window, covered, zone):
+        overlap = f"rows that are already in {load.table!r}"
+    else:
+        return
+    raise WindowError(
+        f"resource {load.resource!r} appends without a primary key, and {reach.window} overlaps {overlap}, which would "
+        "land twice. Give the resource a primary_key; or choose a window behind the cursor that holds no loaded rows, "
+        "such as one before initial_value; or load into another dataset."
+    )
+
+
+def other_source_in(adapter: DestinationAdapter, table: str, own: str) -> str | None:
+    """A source besides `own` whose rows a table holds."""
+    present = adapter.columns_of([table, "_dlt_loads"])
+    if "_dlt_loads" not in present or "_dlt_load_id" not in present.get(table, ()):
+        return None
+    name, load, stamp = map(adapter.column, ("schema_name", "load_id", "_dlt_load_id"))
+    loads = f"SELECT DISTINCT {name} FROM {adapter.table('_dlt_loads')}"
+    writers = adapter.execute(f"{loads} WHERE {load} IN (SELECT {stamp} FROM {adapter.stored_table(table)})")
+    return next((str(writer) for (writer,) in writers if writer != own), None)
+
+
+def holds_rows(adapter: DestinationAdapter, table: str) -> bool:
+    return bool(adapter.columns_of([table]) and adapter.execute(f"SELECT 1 FROM {adapter.stored_table(table)} LIMIT 1"))
+
+
+def _is_loaded(
+    adapter: DestinationAdapter, load: TableLoad, window: Window, covered: Sequence[Covered], zone: ZoneInfo
+) -> bool:
+    reach = load.reach
+    if not (columns := adapter.live_columns([load.table]).get(load.table)):
+        return False
+    if reach.cursor_is_parents or load.cursor not in columns:  # so go by what the cursor and other windows have covered
+        others = [
+            (each.window.start, each.window.end) for each in covered if each.window and each.table in (None, load.table)
+        ]
+        others.append((reach.first or window.start, window.end))
+        return any(start < window.end and window.start < end and start < end for start, end in others)
+    moment = datetime.now(UTC)
+    samples: dict[Any, Any] = {"timestamp": moment, "date": date.min, "text": reach.text_sample or moment.isoformat()}
+    sample = samples.get(columns[load.cursor].get("data_type"), 0.0)
+    low, high = (Clock(zone, reach.unit).like(sample, instant) for instant in (window.start, window.end))
+    cursor = adapter.quote(load.cursor)
+    query = f"SELECT 1 FROM {adapter.stored_table(load.table)} WHERE {cursor} >= %s AND {cursor} < %s LIMIT 1"
+    return bool(adapter.execute(query, low, high))

@@ -1,0 +1,118 @@
+"""dlt's destinations and their clients: what they hide, and the hooks that a load needs."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+from dlt.common.destination import Destination
+from dlt.common.destination.client import StateInfo
+from dlt.common.time import increasing_precise_time
+
+
+def sql_dialect(destination: Destination[Any, Any]) -> str | None:
+    """Without resolving any config."""
+    return destination._raw_capabilities().sqlglot_dialect
+
+
+def remember_capabilities(destination: Destination[Any, Any]) -> None:
+    """dlt resolves all of a destination's config each time that it asks what it can do: forty times in a run."""
+    ask, known = destination.capabilities, {}
+
+    def capabilities(config: Any = None, naming: Any = None) -> Any:
+        if config is not None:
+            return ask(config, naming)
+        if type(naming) not in known:
+            known[type(naming)] = ask(None, naming)
+        return copy(known[type(naming)])
+
+    destination.capabilities = capabilities  # type: ignore[method-assign]
+
+
+def load_id_of(state: StateInfo) -> str | None:
+    return state._dlt_load_id
+
+
+def stay_ahead_of(load_id: str | None) -> None:
+    """The state with the highest load id wins, and a load id is this machine's clock, which may be behind."""
+    floor = float(load_id or 0) + 0.001 + random.SystemRandom().random() / 10
+    increasing_precise_time._last = max(increasing_precise_time._last, floor)
+
+
+def dataset_name(client: Any, dataset: str) -> str:
+    """Another dataset, as the client would name it."""
+    return str(copy(client.config)._bind_dataset_name(dataset).normalize_dataset_name(client.schema))
+
+
+def update_tables(client: Any, tables: Iterable[str]) -> None:
+    """Create tables of the client's schema or add their missing columns, and store no version of the schema."""
+    with client.maybe_ddl_transaction():
+        client._execute_schema_update_sql(list(tables), store_schema=False)
+
+
+def around_schema_updates(client: Any, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(update, *arguments)` make each of a client's changes to tables."""
+    client._execute_schema_update_sql = partial(wrapper, client._execute_schema_update_sql)
+
+
+def around_connecting(sql_client: Any, opened: Callable[[Any], None]) -> None:
+    """Call `opened` with each native connection. If it raises, the connection is closed."""
+    open_connection = sql_client.open_connection
+
+    def open_and_tell() -> Any:
+        connection = open_connection()
+        try:
+            opened(connection)
+        except BaseException:
+            sql_client.close_connection()
+            raise
+        return connection
+
+    sql_client.open_connection = open_and_tell
+
+
+def around_scripts(sql_client: Any, rewrite: Callable[[Sequence[str]], Sequence[str]]) -> None:
+    """Have each script of several statements rewritten before it is sent."""
+    execute_many = sql_client.execute_many
+    sql_client.execute_many = lambda statements, *args, **kwargs: execute_many(rewrite(statements), *args, **kwargs)
+
+
+class LoadHooks:
+    """Reaches every client that a destination makes from here on, and notes which hooks dlt has called."""
+
+    def __init__(
+        self,
+        destination: Any,
+        made: Callable[[Any], None],
+        connected: Callable[[Any], None],
+        written: Callable[[Sequence[Any]], None] = lambda chain: None,
+        completing: Callable[["LoadHooks"], None] = lambda hooks: None,
+    ) -> None:
+        """`written` gets a table with its children, once their files are in and before dlt merges or commits them."""
+        self.connections, self.tables, self.completed = 0, set[str](), False
+        make_client = destination.client
+
+        def client(*args: Any, **kwargs: Any) -> Any:
+            made(new := make_client(*args, **kwargs))
+            follow_up, complete = new.create_table_chain_completed_followup_jobs, new.complete_load
+
+            def opened(connection: Any) -> None:
+                connected(new.sql_client)
+                self.connections += 1
+
+            def chain_written(chain: Sequence[Any], *rest: Any) -> Any:
+                written(chain)
+                self.tables.add(chain[0]["name"])
+                return follow_up(chain, *rest)
+
+            def complete_load(load_id: str) -> None:
+                completing(self)
+                complete(load_id)
+                self.completed = True
+
+            around_connecting(new.sql_client, opened)
+            new.create_table_chain_completed_followup_jobs, new.complete_load = chain_written, complete_load
+            return new
+
+        destination.client = client

@@ -1,0 +1,39 @@
+"""dlt's load packages, which we fill ourselves: its normalizer never runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import dlt
+from dlt.common.schema import Schema
+from dlt.common.storages import LoadStorage
+
+
+def use_schema(pipeline: dlt.Pipeline, schema: Schema) -> None:
+    """Make a schema the pipeline's, as if a run had left it there."""
+    pipeline._inject_schema(schema)
+
+
+def extracted_state(pipeline: dlt.Pipeline, load_id: str) -> dict[str, Any]:
+    """An extracted package's own state. Under `pipeline_state` it has the row that stores the pipeline's."""
+    return dict(pipeline._get_normalize_storage().extracted_packages.get_load_package_state(load_id))
+
+
+@contextmanager
+def capabilities_of(pipeline: dlt.Pipeline) -> Iterator[Any]:
+    """Make the destination's capabilities current, with the file formats that its staging allows."""
+    with pipeline._maybe_destination_capabilities() as capabilities:
+        yield capabilities
+
+
+@contextmanager
+def new_package(pipeline: dlt.Pipeline, load_id: str, schema: Schema, state: Any) -> Iterator[Path]:
+    """The folder for a package's files. Afterwards the package is ready for `pipeline.load`."""
+    use_schema(pipeline, schema)
+    storage = LoadStorage(True, [], pipeline._load_storage_config())
+    packages = storage.new_packages
+    packages.create_package(load_id, state, pipeline.schemas[schema.name])
+    packages.save_schema_updates(load_id, {})
+    yield Path(packages.storage.make_full_path(load_id)) / packages.NEW_JOBS_FOLDER
+    storage.commit_new_load_package(load_id)

@@ -1,0 +1,127 @@
+"""Our two steps in a resource's pipe.
+
+The first takes the place of dlt's validator and cursor, and writes the rows itself. The last keeps them from dlt's
+extractor, and counts what reaches it, which shows if anything has gone round the first.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol, Self
+
+from dlt.extract import DltResource, Incremental
+from dlt.extract.incremental import IncrementalResourceWrapper
+from dlt.extract.items_transform import BaseItemTransform, ItemTransform, LimitItem, MetricsItem
+from dlt.extract.validation import PydanticValidator
+
+from dlt_ops_provider.errors import BypassError, ConfigError
+
+_CURSORS = (IncrementalResourceWrapper, Incremental)
+
+
+class Envelope:
+    """An item that no step but ours may touch, on its way to one resource."""
+
+
+class Handler(Protocol):
+    def start(self) -> None:
+        """Called inside dlt's extract, before the first item."""
+
+    def handle(self, item: Any, meta: Any, cursor: Incremental[Any] | None) -> Any:
+        """Returns what goes on to the transformers, or None."""
+
+
+class RowHook(ItemTransform[Any, dict[str, Any]]):
+    """Hands each item to `handler`. With `envelopes`, the steps before it let those through."""
+
+    placement_affinity: ClassVar[float] = 0.95
+
+    def __init__(self, resource: DltResource, handler: Handler, *, feeds: bool, envelopes: bool = False) -> None:
+        BaseItemTransform.__init__(self)
+        self._name, self._handler, self._envelopes = resource.name, handler, envelopes
+        self._cursor_step: Any = None
+        self._pipe: Any = None
+        self._limits: list[LimitItem] = []
+        self._passed = 0
+        self._end = _End(feeds)
+        steps = resource._pipe.steps
+        first = next((at for at, step in enumerate(steps) if isinstance(step, (*_CURSORS, PydanticValidator))), None)
+        for step in steps[first + 1 :] if first is not None else ():
+            if not isinstance(step, (*_CURSORS, LimitItem, MetricsItem)):
+                raise ConfigError(
+                    f"resource {resource.name!r} has a step after its model or its cursor, which would change rows "
+                    "that have been judged; add its steps without insert_at"
+                )
+        cursor_at = resource._pipe.find(*_CURSORS)
+        resource.add_step(self, insert_at=cursor_at if cursor_at >= 0 else None)  # type: ignore[arg-type]
+        resource.add_step(self._end, insert_at=len(resource._pipe))
+
+    def bind(self, pipe: Any) -> Self:
+        """dlt binds the steps of a copy of the pipe, in order, and so what is changed here ends with the extract."""
+        steps = pipe._steps
+        for at, step in enumerate(steps):
+            is_before = at < steps.index(self) and at > (-1 if pipe.has_parent else 0)
+            if isinstance(step, _CURSORS):
+                self._cursor_step, steps[at] = step.bind(pipe), _unchanged
+            elif isinstance(step, PydanticValidator) or (self._envelopes and isinstance(step, LimitItem)):
+                steps[at] = _unchanged
+            elif isinstance(step, LimitItem) and not is_before:
+                self._limits.append(step)
+            elif self._envelopes and is_before:
+                steps[at] = _around(step)
+        if self._pipe is None:
+            self._handler.start()
+        self._pipe = pipe
+        return self
+
+    def __call__(self, item: Any, meta: Any = None) -> Any:
+        for limit in self._limits:
+            if limit.exhausted or limit.max_items == 0:
+                return limit(item)  # which drops it
+        cursor = self._cursor_step
+        if isinstance(cursor, IncrementalResourceWrapper):
+            cursor = cursor.incremental
+        if cursor is not None and cursor._cached_state is None:
+            cursor.bind(self._pipe)  # it came as a hint with an item
+        # A source that has advanced its cursor by hand has told dlt to filter nothing.
+        onward = self._handler.handle(item, meta, None if cursor is None or cursor._advanced else cursor)
+        if cursor is not None and cursor.can_close() and not self._pipe.has_parent:
+            self._pipe.close()
+        self._passed += onward is not None
+        return onward
+
+    def require_no_bypass(self) -> None:
+        if self._pipe is None or self._end.items > self._passed:
+            raise BypassError(f"rows of resource {self._name!r} went round the checks")
+
+
+class _End(ItemTransform[Any, dict[str, Any]]):
+    placement_affinity: ClassVar[float] = 2
+
+    def __init__(self, feeds: bool) -> None:
+        BaseItemTransform.__init__(self)
+        self._feeds, self.items = feeds, 0
+
+    def __call__(self, item: Any, meta: Any = None) -> Any:
+        self.items += 1
+        return item if self._feeds else None
+
+
+def map_input(transformer: DltResource, function: Callable[[Any], Any]) -> None:
+    """Have a transformer get `function(item)` in place of each of its parent's items."""
+
+    def step(item: Any, meta: Any = None) -> Any:
+        return item if isinstance(item, Envelope) else function(item)
+
+    transformer.add_step(step, insert_at=0)
+
+
+def replace_data(resource: DltResource, items: Iterator[Any]) -> None:
+    """Have a resource that is no transformer yield `items`, without calling its function."""
+    resource._pipe.replace_gen(items)
+
+
+def _unchanged(item: Any, meta: Any = None) -> Any:
+    return item
+
+
+def _around(step: Any) -> Callable[..., Any]:
+    return lambda item, meta=None: item if isinstance(item, Envelope) else step(item, meta=meta)

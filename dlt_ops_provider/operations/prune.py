@@ -1,0 +1,19 @@
+"""Removes old runs and their checks from the ledger."""
+
+from datetime import datetime
+
+from dlt_ops_provider.operations.access import open_store
+from dlt_ops_provider.sources.context import SourceContext
+
+
+def prunable(ctx: SourceContext, dataset: str | None, before: datetime) -> int:
+    with open_store(ctx, dataset, "prune") as store:
+        return store.ledger.count_before(before)
+
+
+def prune(ctx: SourceContext, dataset: str | None, before: datetime) -> None:
+    with open_store(ctx, dataset, "prune") as store:
+        store.adapter.prepare()
+        with store.adapter.lock(ctx.name):
+            store.coverage.take_over_ledger()
+            store.ledger.prune(before)

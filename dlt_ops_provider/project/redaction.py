@@ -1,0 +1,95 @@
+"""Remembers every secret that this process has seen, so that no text leaves it with one inside."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote, urlsplit
+
+MASK = "***"
+_SHORTEST = 4  # masking shorter strings would blank out ordinary words and numbers
+
+_PUBLIC_FIELDS = {"drivername", "host", "database", "username", "project_id", "region_name", "endpoint_url", "type"}
+
+_LEFT_IN_URLS = ("", "/", "!#$%&'()*+,/:;=?@[]~", "!$%&'()*+,/:;=?@~")  # by urllib, and by requests and urllib3
+
+_secrets: set[str] = set()
+_listeners: set[Callable[[str], object]] = set()
+
+
+def remember(secret: object) -> None:
+    """Mask `secret` from now on: whole, by line, by JSON leaf, and as URLs and reprs spell it."""
+    _mask_logs()
+    for part in _parts(secret):
+        for text in {
+            part,
+            *(quote(part, safe) for safe in _LEFT_IN_URLS),
+            quote_plus(part),
+            repr(part)[1:-1],
+            json.dumps(part, ensure_ascii=False)[1:-1],
+            json.dumps(part)[1:-1],
+        } - _secrets:
+            if len(text) >= _SHORTEST:
+                _secrets.add(text)
+                for listener in _listeners:
+                    listener(text)
+
+
+def remember_setting(key: str, value: object) -> None:
+    """Remember a secret setting. Of `credentials`, a DuckDB path is no secret, nor is the host in a table."""
+    if key.endswith("credentials") and isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if key.endswith("credentials") and isinstance(value, Mapping):
+        remember([item for name, item in value.items() if name not in _PUBLIC_FIELDS])
+    elif not (key.endswith("credentials") and str(value).endswith((".duckdb", ".db"))):
+        remember(value)
+
+
+def share_with(listener: Callable[[str], object]) -> None:
+    """Pass every secret, past and future, to another masker."""
+    _listeners.add(listener)
+    for text in tuple(_secrets):
+        listener(text)
+
+
+def redact(text: str) -> str:
+    """`text` without any secret that has been remembered."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
+@cache
+def _mask_logs() -> None:
+    """Mask records as they are made: any library may log a URL, and Airflow replaces handlers when it is imported."""
+    make = logging.getLogRecordFactory()
+
+    def masked(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        with suppress(Exception):  # a record that cannot be formatted is for its handler to report
+            if not isinstance(record.msg, Mapping) and (text := redact(record.getMessage())) != record.getMessage():
+                record.msg, record.args = text, ()
+            trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+            if redact(trace) != trace:
+                record.exc_text, record.exc_info = redact(trace), None
+        return record
+
+    logging.setLogRecordFactory(masked)
+
+
+def _parts(secret: object) -> Iterator[str]:
+    if isinstance(secret, Mapping | list):
+        for leaf in secret.values() if isinstance(secret, Mapping) else secret:
+            yield from _parts(leaf)
+    elif isinstance(secret, str):
+        yield secret
+        yield from (line.strip() for line in secret.splitlines())
+        with suppress(ValueError):
+            if password := urlsplit(secret).password:
+                yield from (password, unquote(password))
+        if secret.lstrip().startswith(("{", "[")):
+            with suppress(ValueError):
+                yield from _parts(json.loads(secret))

@@ -1,0 +1,105 @@
+"""Imports the project's modules, and reports their failures without our frames or dlt's."""
+
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from dlt_ops_provider.errors import ConfigError, SourceError, SourceImportError
+from dlt_ops_provider.project.discovery import SourceModule
+from dlt_ops_provider.project.problems import suggest
+
+# Modules load under this package, so that a pipeline folder named `stripe` does not collide with the library.
+PACKAGE = "_dlt_ops_project"
+
+E = TypeVar("E", bound=SourceError)
+
+
+@contextmanager
+def importable(root: Path) -> Iterator[None]:
+    """Let the project's modules be imported, and forget them afterwards: resources hold state once they have run."""
+    package = sys.modules[PACKAGE] = ModuleType(PACKAGE)
+    package.__path__ = [str(root)]
+    sys.path.append(str(root))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        tops = {name for name, module in tuple(sys.modules.items()) if _lives_in(root, name, module)} | {PACKAGE}
+        for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+            del sys.modules[name]
+        sys.path.remove(str(root))
+
+
+def source_factory(root: Path, module: SourceModule) -> Callable[[], Any]:
+    """Import a source's module and return its `@dlt.source` function."""
+    imported = _import(root, module.dotted_path)
+    factory: Callable[[], Any] = getattr(imported, module.function or f"{module.name}_source")
+    return factory
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """Split `module:function`, or `module.function`."""
+    found = re.fullmatch(r"(\w[\w.-]*)[:.](\w+)", reference)
+    if not found:
+        raise ValueError(f'{reference!r} should have the form "module:function"')
+    return found[1], found[2]
+
+
+def resolve(root: Path, reference: str) -> Callable[..., Any]:
+    """The callable that `module:function` names, from the project root or else from an installed package."""
+    module_name, attribute = split_reference(reference)
+    module = _import(root, module_name)
+    if not hasattr(module, attribute):
+        public = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise ConfigError(f"{reference}: module {module_name!r} has no {attribute!r}; {suggest(attribute, public)}")
+    found: Callable[..., Any] = getattr(module, attribute)
+    if not callable(found):
+        raise ConfigError(f"{reference} is a {type(found).__name__}, not a function")
+    if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+        raise ConfigError(f"{reference} is async or yields, so its answer would never be read; make it a plain def")
+    return found
+
+
+def user_code_error(kind: type[E], doing: str, error: BaseException, root: Path) -> E:
+    """Restate an exception from user code, keeping only the project's own frames."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename), root)]
+    place, text = "", "; ".join([str(error).strip(), *getattr(error, "__notes__", ())])
+    if isinstance(error, SyntaxError) and error.filename and _is_users(Path(error.filename), root):
+        place, text = f" at {Path(error.filename).relative_to(root)}:{error.lineno}", error.msg
+    elif frames:
+        place = f" at {Path(frames[-1].filename).relative_to(root)}:{frames[-1].lineno}"
+    blamed = kind(f"{doing}{place}: {type(error).__name__}: {text}".replace(f"{PACKAGE}.", ""))
+    blamed.trace = "".join(traceback.format_list(frames))
+    return blamed
+
+
+def _import(root: Path, dotted: str) -> ModuleType:
+    path = root.joinpath(*dotted.split("."))
+    own = path.with_suffix(".py").is_file() or path.is_dir()
+    # Cached bytecode would litter the dags folder, and hide an edit made within the same second.
+    writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(f"{PACKAGE}.{dotted}" if own else dotted)
+    except (Exception, SystemExit) as error:
+        raise user_code_error(SourceImportError, f"importing {dotted} failed", error, root) from error
+    finally:
+        sys.dont_write_bytecode = writes
+
+
+def _is_users(file: Path, root: Path) -> bool:
+    return file.is_relative_to(root) and "site-packages" not in file.parts
+
+
+def _lives_in(root: Path, name: str, module: ModuleType) -> bool:
+    if "." in name or name == "__main__":
+        return False
+    spec = getattr(module, "__spec__", None)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return str(root / name) in places or str(root / f"{name}.py") in places

@@ -1,0 +1,120 @@
+"""Ends an extract: drops the versions that lose, finishes the files, and says what each table will get."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from dlt_ops_provider.errors import BypassError, ConfigError
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.step import RowStep
+from dlt_ops_provider.rows.versions import superseded
+from dlt_ops_provider.rows.write import TableWriter
+from dlt_ops_provider.tables.declared import column_of
+from dlt_ops_provider.tables.load import Reach, TableLoad, take_off
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Closed:
+    loads: list[TableLoad] = field(default_factory=list)
+    skipped: int = 0
+    """Rows that a newer version in the same load has replaced, or that a contract has discarded."""
+
+
+def close(package: Package, steps: Collection[RowStep], reaches: Mapping[str, Reach], cut_short: bool) -> Closed:
+    """`cut_short` says that a resource raised after a checkpoint."""
+    loading = [step for step in steps if step.judge.loads]
+    closed = Closed(skipped=sum(step.discarded for step in loading))
+    by_table: dict[str, list[tuple[RowStep, TableLoad]]] = defaultdict(list)
+    for step in loading:
+        reach = reaches[step.resource.name]
+        mode, gaps = step.judge.mode, step.judge.gaps
+        follows_cursor = reach.has_started and mode.deletes == "table" and mode.strategy and not mode.destination_scope
+        gaps.everywhere |= bool(reach.is_replay or follows_cursor or cut_short)
+        for load in _loads_of(package, step, reach):
+            by_table[load.table].append((step, load))
+        if count := step.judge.lost_nul:
+            log.warning(
+                "%s: %s row(s) lost a NUL character, which the destination cannot store",
+                step.resource.name,
+                f"{count:,}",
+            )
+    package.quarantine.flush()
+    for name, parts in by_table.items():
+        writer = package.writer.tables[name]
+        _refuse_rivals(name, [step for step, _ in parts])
+        dropped = _superseded(writer, parts)
+        for step, load in parts:
+            step.judge.gaps.describe(load, writer)
+        for each in package.writer.under(writer.layout):
+            each.close(dropped)
+        _require_judged(writer, sum(load.rows for _, load in parts) - len(dropped))
+        closed.skipped += len(dropped) * parts[0][1].is_top_level
+        take_off([load for _, load in parts], len(dropped))
+        closed.loads += [load for _, load in parts]
+    return closed
+
+
+def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLoad]:
+    judge, schema = step.judge, package.layouts.schema
+    if judge.engine.rows_seen < judge.passed:
+        raise BypassError(f"the checks of {step.resource.name!r} saw fewer rows than it wrote")
+    written = Counter(judge.written)
+    if judge.mode.disposition == "replace" and not reach.is_replay:  # no row at all is a table's new content too
+        owned = [t for t in schema.data_tables(seen_data_only=True) if t.get("resource") == step.resource.name]
+        for name in (t["name"] or "" for t in owned if t["name"] not in package.writer.tables and "parent" not in t):
+            is_static = (
+                not step.resource.has_dynamic_table_name
+                and judge.destined(None, None, columnar=False).layout.name == name
+            )
+            if is_static or schema.tables[name].get("write_disposition") == "replace":
+                layout = package.layouts.declare({"name": name, "write_disposition": "replace"})
+                package.writer.table(layout, layout).add(layout.arrow_schema(nullable=False).empty_table())
+                written[name] = 0
+    for name, rows in written.items():
+        table = schema.tables[name]
+        cursor = reach.cursor_path and column_of(schema, table, reach.cursor_path)
+        yield TableLoad(
+            table=name,
+            resource=step.resource.name,
+            reach=reach,
+            cursor=cursor if table["columns"].get(cursor or "", {}).get("data_type") else None,
+            rows=rows,
+            is_top_level=name in judge.tables or not rows,
+            columnar=name in judge.tables and judge.tables[name].columnar,
+        )
+
+
+def _superseded(writer: TableWriter, parts: Sequence[tuple[RowStep, TableLoad]]) -> NDArray[np.int64]:
+    mode, load = WriteMode.of(writer.layout.table), parts[0][1]
+    if mode.has_versions or (load.reach.is_replay and mode.identity(load.cursor)):
+        # Several runs can hold one row, each with other values beside its key.
+        key = mode.key if mode.has_versions else mode.identity(load.cursor)
+        by, order = mode.dedup_sort or (load.cursor, "desc")
+        return superseded(writer, key, by, highest_wins=order == "desc")
+    return np.empty(0, np.int64)
+
+
+def _refuse_rivals(table: str, steps: Sequence[RowStep]) -> None:
+    """dlt would write all of a table's rows in the way of whichever resource came last."""
+    ways = {
+        step.judge.mode.disposition: step.resource.name for step in steps if not step.resource.has_dynamic_table_name
+    }
+    if "replace" in ways and len(ways) > 1:
+        other = next(name for way, name in ways.items() if way != "replace")
+        raise ConfigError(
+            f"resource {ways['replace']!r} replaces table {table!r}, which would remove the rows of {other!r}; "
+            "give one of them another table_name, or both the same write_disposition"
+        )
+
+
+def _require_judged(writer: TableWriter, judged: int) -> None:
+    if (written := sum(pq.read_metadata(file).num_rows for file in writer.files)) != judged:
+        raise BypassError(f"{written:,} row(s) were written for table {writer.layout.name!r}, and {judged:,} judged")

@@ -1,0 +1,200 @@
+"""Turns a batch into Arrow columns, with the names and types that will be stored. It changes no table."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from dlt.common.schema import utils
+from dlt.common.schema.typing import TSchemaContractDict
+
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.violations import MISSING, Breach, Breaches
+from dlt_ops_provider.dlt_bridge.schema import is_excluded
+from dlt_ops_provider.rows import infer
+from dlt_ops_provider.rows.infer import Guess
+from dlt_ops_provider.rows.layout import Layout
+from dlt_ops_provider.rows.unnest import Field, Frame, Location, unnest
+from dlt_ops_provider.tables.types import ColumnType, Converted, to_values
+from dlt_ops_provider.tables.values import Cause, plain, type_of
+
+
+@dataclass(frozen=True)
+class Destined:
+    """Where a batch is bound, and what may be done with it there."""
+
+    layout: Layout
+    contract: TSchemaContractDict
+    nesting: int
+    columnar: bool
+    """Whether its rows came in a table or a data frame, whose text is only ever text."""
+
+
+@dataclass
+class Columns:
+    """One frame, conformed. Mappings are by column."""
+
+    frame: Frame
+    arrays: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Field] = field(default_factory=dict)
+    guesses: dict[str, Guess] = field(default_factory=dict)
+    """The types that the table gains or changes, if a row with a value in them loads."""
+    unlike_arrays: set[str] = field(default_factory=set)
+    """The columns whose values a check must read from the rows: misfits, JSON, and times that came as text."""
+    discarded: set[int] = field(default_factory=set)
+    """The rows that the resource's own contract drops."""
+
+
+@dataclass
+class Conformed:
+    """Positions are those of the batch."""
+
+    tables: list[Columns] = field(default_factory=list)
+    breaches: Breaches = field(default_factory=dict)
+    respelt: list[tuple[Location, Any]] = field(default_factory=list)
+    lost_nul: set[int] = field(default_factory=set)
+    voters: list[set[int]] = field(default_factory=list)
+    """For each new column whose values disagree, the rows that its type was taken from."""
+
+
+def conform(batch: Batch, to: Destined, silenced: Collection[int] = ()) -> Conformed:
+    """`silenced` rows have no say in the type of a new column."""
+    conformer = _Conformer(to, silenced)
+    for frame in unnest(batch, to.layout, to.nesting):
+        conformer.add(frame)
+    return conformer.result
+
+
+class _Conformer:
+    def __init__(self, to: Destined, silenced: Collection[int]) -> None:
+        self._to, self._silenced = to, silenced
+        self.result = Conformed()
+
+    def add(self, frame: Frame) -> None:
+        layout, columns = frame.layout, Columns(frame)
+        self.result.tables.append(columns)
+        if not layout.is_loaded and (mode := self._to.contract["tables"]) != "evolve":
+            if mode == "freeze":
+                self._breach(frame, range(len(frame)), layout.name, Cause.NEW_TABLE, "is in a new table")
+            else:
+                columns.discarded = set(range(len(frame)))
+            return
+        reserved, refused = layout.layouts.reserved, dict[str, set[int]]()
+        # A field with values goes first, so that it, and not an empty rival, gets dlt's name.
+        for found in sorted(frame.fields, key=lambda each: each.is_empty):
+            name = layout.column_for(found.path)
+            if name not in reserved and not is_excluded(layout.layouts.schema, layout.name, name):
+                columns.fields[name] = found
+                refused[name] = self._column(columns, name, found)
+        for name, column in layout.columns.items():
+            if not utils.is_nullable_column(column) and not name.lower().startswith("_dlt_"):
+                array = columns.arrays.get(name)
+                empty = range(len(frame)) if array is None else _nulls(array)
+                label = _label(columns.fields[name]) if name in columns.fields else name
+                self._breach(
+                    frame, (at for at in empty if at not in refused.get(name, ())), label, Cause.MISSING, MISSING
+                )
+
+    def _column(self, columns: Columns, name: str, found: Field) -> set[int]:
+        """Convert one field. Returns the positions of the values that are refused."""
+        layout = columns.frame.layout
+        if layout.columns.get(name, {}).get("data_type"):
+            current, kind = Guess(layout.columns[name], layout.wider.get(name, [])), layout.type_of(name)
+        elif found.is_empty and (found.kinds is not None or layout.is_loaded or pa.types.is_null(found.values.type)):
+            return set()
+        elif layout.is_loaded and name not in layout.known and (mode := self._to.contract["columns"]) != "evolve":
+            return self._refuse_new(columns, name, found, str(mode))
+        else:
+            current = columns.guesses[name] = self._guess(columns.frame, name, found)
+            kind = ColumnType(current.column, layout.layouts.storage, declared=name in layout.declared)
+        converted = infer.convert(kind, found)
+        if converted.misfits and current.wider:
+            wider, converted = infer.widened(layout, current, found, converted)
+            if wider is not current:
+                current = columns.guesses[name] = wider
+        self._keep(columns, name, found, converted)
+        data_type = current.column["data_type"]
+        is_text = str in found.kinds if found.kinds is not None else "string" in str(found.values.type)
+        if converted.misfits or data_type == "json" or (is_text and data_type in ("timestamp", "date", "time")):
+            columns.unlike_arrays.add(name)
+        if name in columns.guesses and len(found.kinds or ()) + bool(converted.misfits) > 1:
+            self._note_voters(columns.frame, found, data_type)
+        return self._misfits(columns, name, found, converted) if converted.misfits else set()
+
+    def _guess(self, frame: Frame, name: str, found: Field) -> Guess:
+        voters = found.values
+        if self._silenced and found.kinds:
+            heard = (value for value, root in zip(voters, frame.roots, strict=True) if root not in self._silenced)
+            voters = [value for value in heard if value is not None] or voters
+        return infer.guess(frame.layout, name, found, voters, detects=not self._to.columnar)
+
+    def _note_voters(self, frame: Frame, found: Field, data_type: str | None) -> None:
+        detects = not self._to.columnar
+        self.result.voters.append(
+            {
+                int(root)
+                for value, root in zip(found.values, frame.roots, strict=True)
+                if value is not None and infer.natural_type(frame.layout, value, detects=detects) == data_type
+            }
+        )
+
+    def _keep(self, columns: Columns, name: str, found: Field, converted: Converted) -> None:
+        frame = columns.frame
+        columns.arrays[name] = converted.array
+        self.result.respelt += [((*frame.locate(at), *found.path), value) for at, value in converted.respelt.items()]
+        self.result.lost_nul.update(frame.roots[converted.lost_nul].tolist())
+
+    def _refuse_new(self, columns: Columns, name: str, found: Field, mode: str) -> set[int]:
+        layout, values = columns.frame.layout, _values(found)
+        positions = {at for at, value in enumerate(values) if value is not None}
+        if mode == "discard_row":
+            columns.discarded |= positions
+        elif mode == "freeze":
+            usual = layout.layouts.alone(found.path)
+            rival = layout.names.field_of(usual) if name != usual else None
+            problem = f"is new, as column {usual} holds {'.'.join(rival)!r}" if rival else "is new"
+            self._breach(columns.frame, sorted(positions), _label(found), Cause.NEW_COLUMN, problem, values)
+        return positions
+
+    def _misfits(self, columns: Columns, name: str, found: Field, converted: Converted) -> set[int]:
+        """What the contract says of values that their column cannot hold."""
+        mode, values = self._to.contract["data_type"], _values(found)
+        variants: dict[str, list[Any]] = {}
+        for at, misfit in converted.misfits.items():
+            is_variant = misfit.cause in (Cause.TYPE, Cause.SIZE) and mode != "freeze" and "__v_" not in name
+            if is_variant and mode == "discard_row":
+                columns.discarded.add(at)
+            elif is_variant and mode == "evolve" and type_of(values[at]) != columns.frame.layout.data_type(name):
+                kind = infer.natural_type(columns.frame.layout, values[at], detects=False) or "text"
+                variants.setdefault(kind, [None] * len(values))[at] = values[at]
+            elif not (is_variant and mode == "discard_value"):
+                self._breach(columns.frame, [at], _label(found), misfit.cause, misfit.problem, values)
+        for kind, strays in variants.items():
+            variant = columns.frame.layout.layouts.schema.naming.shorten_fragments(name, f"v_{kind}")
+            columns.frame.layout.known.add(variant)
+            self._column(columns, variant, Field(found.path, strays, set(map(type, strays)) - {type(None)}))
+            if variant in columns.guesses:
+                columns.guesses[variant].column["variant"] = True
+        return set(converted.misfits) if mode == "freeze" else set()
+
+    def _breach(
+        self, frame: Frame, positions: Iterable[int], column: str, cause: Cause, problem: str, values: Any = None
+    ) -> None:
+        table = "" if frame.parent is None or cause == Cause.NEW_TABLE else frame.layout.name
+        breach = Breach(column, cause, problem, table=table, within=".".join(frame.within))
+        for at in positions:
+            found = breach if values is None else breach._replace(value=values[at])
+            self.result.breaches.setdefault(int(frame.roots[at]), []).append(found)
+
+
+def _label(found: Field) -> str:
+    return "__".join(found.path)
+
+
+def _values(found: Field) -> list[Any]:
+    return list(map(plain, to_values(found.values)) if found.kinds is None else found.values)
+
+
+def _nulls(array: Any) -> Iterator[int]:
+    return iter(pc.indices_nonzero(array.is_null()).to_pylist() if array.null_count else ())

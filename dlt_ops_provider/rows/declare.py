@@ -1,0 +1,130 @@
+"""Applies what a resource declares, by hints or by a model, to the table that its rows are bound for."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, cast
+
+from dlt.common.data_types import py_type_to_sc_type
+from dlt.common.schema import utils
+from dlt.common.schema.typing import TColumnSchema, TTableSchema
+from dlt.extract import DltResource
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from dlt_ops_provider.dlt_bridge.schema import nesting_of
+from dlt_ops_provider.rows.conform import Destined
+from dlt_ops_provider.rows.layout import ALSO, Layout, Layouts
+from dlt_ops_provider.tables.annotations import field_names, options_of
+from dlt_ops_provider.tables.names import table_name
+
+_UNIONS: dict[frozenset[str], str] = {
+    frozenset({"bigint", "double"}): "double",
+    frozenset({"bigint", "decimal"}): "decimal",
+    frozenset({"date", "timestamp"}): "timestamp",
+}
+
+
+def declare(
+    layouts: Layouts, resource: DltResource, model: type[BaseModel] | None, sample: Any, meta: object, *, columnar: bool
+) -> Destined:
+    """The table of `sample`, with the resource's hints and those of its nested tables applied."""
+    schema = layouts.schema
+    root = resource.compute_table_schema(sample, meta)
+    nested = resource.compute_nested_table_schemas(root["name"] or "", schema.naming, sample, meta)
+    root["name"] = table_name(schema, root["name"] or "")
+    if resource.max_table_nesting is not None:
+        kept = schema.tables.get(root["name"] or "", root).get("x-normalizer") or {}
+        root["x-normalizer"] = {**kept, "max_nesting": resource.max_table_nesting}
+    layout = layouts.declare(_without_columns(layouts, root))
+    contract = schema.resolve_contract_settings_for_table(layout.name)
+    if model and field_names(model) is not None:  # the model has refused whatever it does not declare
+        contract = {**contract, "columns": "evolve"}
+    frozen = contract["columns"] != "evolve"
+    if model:
+        _declare_model(layout, model, root["columns"], frozen=frozen)
+    else:
+        layout.declare(_by_column(layout, root["columns"]), reviewed=(), frozen=frozen)
+    for table in nested:
+        inner = layouts.declare(_without_columns(layouts, table))
+        inner.declare(_by_column(inner, table["columns"]), reviewed=(), frozen=frozen)
+    schema.data_item_normalizer.extend_table(layout.name)
+    return Destined(layout, contract, 0 if columnar else nesting_of(schema, layout.name), columnar)
+
+
+def dumped_names(model: type[BaseModel]) -> list[str]:
+    """The keys of a model's rows."""
+    fields = [field.serialization_alias or name for name, field in model.model_fields.items() if not field.exclude]
+    return [*fields, *(field.alias or name for name, field in model.model_computed_fields.items())]
+
+
+def _without_columns(layouts: Layouts, table: TTableSchema) -> TTableSchema:
+    hints: Any = utils.normalize_table_identifiers({**table, "columns": {}}, layouts.schema.naming)
+    stored = layouts.schema.tables.get(hints["name"], {})
+    if "x-normalizer" in hints:
+        hints["x-normalizer"] = {**(stored.get("x-normalizer") or {}), **hints["x-normalizer"]}
+    return cast(TTableSchema, hints)
+
+
+def _by_column(layout: Layout, hints: dict[str, TColumnSchema]) -> dict[str, TColumnSchema]:
+    columns: dict[str, TColumnSchema] = {}
+    for key, hint in hints.items():
+        name = layout.names.of((key,))
+        columns[name] = {**columns.get(name, {}), **hint, "name": name}
+    return columns
+
+
+def _declare_model(layout: Layout, model: type[BaseModel], hints: dict[str, TColumnSchema], *, frozen: bool) -> None:
+    """dlt names a column by the alias that a field is read by, and types it by the first member of a union."""
+    fields = [] if model.__pydantic_root_model__ else [(name,) for name in dumped_names(model)]
+    for path in fields:
+        layout.names.hand_over(path, fields)
+        layout.names.claim(path)
+    hints = dict(hints)
+    for name, field in model.model_fields.items() if fields else ():
+        hint = hints.pop(field.alias or name, None)
+        if hint and not field.exclude:
+            dumped = field.serialization_alias or name
+            hints[dumped] = {**_refined(hint, field), **hints.get(dumped, {})}
+    columns = _by_column(layout, hints)
+    reviewed = {*columns, *map(layout.names.of, fields)}
+    for name, column in layout.columns.items():
+        if name not in reviewed and not (name.lower().startswith("_dlt_") or column.get("primary_key")):
+            column["nullable"] = True  # the model has lost this field
+    layout.declare(columns, reviewed=reviewed, frozen=frozen)
+    layout.modelled |= set(fields)
+
+
+def _refined(hint: TColumnSchema, field: FieldInfo) -> TColumnSchema:
+    notes = list(field.metadata)
+    options = [option for option in options_of(field.annotation, notes) if option is not type(None)]
+    kinds = list(dict.fromkeys(_data_types(options)))
+    refined: Any = dict(hint)
+    if len(kinds) > 1 and hint.get("data_type") == kinds[0]:
+        refined |= {
+            "data_type": _UNIONS.get(
+                frozenset(kinds), "json" if kinds[0] == "json" and "text" not in kinds else "text"
+            ),
+            ALSO: kinds[0],
+        }
+    digits, places = (
+        next((found for note in notes if (found := getattr(note, name, None)) is not None), None)
+        for name in ("max_digits", "decimal_places")
+    )
+    if Decimal in options and places is not None and refined.get("data_type") == "decimal" and "scale" not in hint:
+        refined |= {"precision": min(digits or 38, 38), "scale": min(places, 38)}
+    return cast(TColumnSchema, refined)
+
+
+def _data_types(options: list[Any]) -> Iterator[str]:
+    for option in options:
+        kind = getattr(option, "__origin__", option)
+        if not isinstance(kind, type):  # a Literal
+            yield from (
+                py_type_to_sc_type(type(value)) for value in getattr(option, "__args__", ()) if value is not None
+            )
+            continue
+        found = "json" if issubclass(kind, BaseModel | set | frozenset) else "text"
+        with suppress(TypeError):
+            found = py_type_to_sc_type(kind)
+        yield found

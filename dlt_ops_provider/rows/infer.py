@@ -1,0 +1,88 @@
+"""The type of a column that nothing declares, from the values that first fill it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+from dlt.common.destination.capabilities import adjust_column_schema_to_capabilities
+from dlt.common.schema.typing import TColumnSchema
+
+from dlt_ops_provider.dlt_bridge.schema import detected_type
+from dlt_ops_provider.rows.layout import Layout
+from dlt_ops_provider.rows.unnest import Field
+from dlt_ops_provider.tables.types import ColumnType, Converted, arrow_column, to_values
+from dlt_ops_provider.tables.values import Cause, MisfitError, plain, type_of
+
+_DECIMALS: list[TColumnSchema] = [{"data_type": "decimal"}, {"data_type": "decimal", "precision": 38, "scale": 18}]
+
+
+@dataclass
+class Guess:
+    """A type for a column, and those that it may yet give way to. JSON writes 10.0 as 10, so a first value can lie."""
+
+    column: TColumnSchema
+    wider: list[TColumnSchema] = field(default_factory=list)
+
+
+def guess(layout: Layout, name: str, found: Field, voters: Iterable[Any], *, detects: bool) -> Guess:
+    """As dlt would have it, by the first of `voters`. With `detects`, ISO text is taken for a time."""
+    schema, capabilities = layout.layouts.schema, layout.layouts.storage.capabilities
+    if declared := layout.declared.get(name, {}).get("data_type"):
+        return Guess({**layout.declared[name], "data_type": declared})
+    column: TColumnSchema = {} if found.kinds is not None else arrow_column(found.values.type, capabilities)
+    if not column:
+        values = map(plain, to_values(found.values)) if found.kinds is None else voters
+        kinds = (natural_type(layout, value, detects=detects) for value in values if value is not None)
+        data_type: Any = schema.get_preferred_type(name) or next(filter(None, kinds), "text")
+        column = adjust_column_schema_to_capabilities({"data_type": data_type}, capabilities)
+    if found.required:
+        column["nullable"] = False
+    wider: dict[Any, list[TColumnSchema]] = {
+        "bigint": [{"data_type": "bigint"}, {"data_type": "double"}, *_DECIMALS],
+        "decimal": _DECIMALS,
+        "timestamp": [{"data_type": "text"}] if found.kinds == {str} else [],
+    }
+    return Guess(column, wider.get(column["data_type"], []))
+
+
+def natural_type(layout: Layout, value: Any, *, detects: bool) -> str | None:
+    with suppress(MisfitError):
+        return (detects and detected_type(layout.layouts.schema, value)) or type_of(value)
+    return None
+
+
+def widened(layout: Layout, current: Guess, found: Field, converted: Converted) -> tuple[Guess, Converted]:
+    """The same, or a wider type that is natural to the values and has room for more of them."""
+    best = current, converted
+    for column in _natural(current, found) if any(m.cause == Cause.SIZE for m in converted.misfits.values()) else ():
+        tried = convert(ColumnType(column, layout.layouts.storage), found)
+        if tried.misfits.keys() < converted.misfits.keys() and len(tried.misfits) < len(best[1].misfits):
+            best = Guess(column, [each for each in current.wider if each["data_type"] == column["data_type"]]), tried
+    return best
+
+
+def still_wider(layout: Layout, wider: list[TColumnSchema], written: Any) -> list[TColumnSchema]:
+    """The types that would hold these values too, as the files that have them may have to change."""
+
+    def takes(column: TColumnSchema) -> bool:
+        with suppress(pa.ArrowException):
+            written.cast(ColumnType(column, layout.layouts.storage).arrow)
+            return column["data_type"] != "text"  # a time's own text is gone
+        return False
+
+    return list(filter(takes, wider))
+
+
+def convert(kind: ColumnType, found: Field) -> Converted:
+    return kind.of_array(found.values) if found.kinds is None else kind.of_values(found.values, found.kinds)
+
+
+def _natural(current: Guess, found: Field) -> Iterator[TColumnSchema]:
+    natural = {"bigint", "text", *({"double"} if float in (found.kinds or ()) else ())}
+    natural |= {"decimal"} if Decimal in (found.kinds or ()) else set()
+    if found.kinds is None:
+        natural.add(arrow_column(found.values.type).get("data_type") or "")
+    return (column for column in current.wider if column["data_type"] in natural)

@@ -1,0 +1,268 @@
+"""Conforms a resource's new rows, has them checked, and writes each to its table or to the quarantine."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dlt.extract import DltResource
+
+from dlt_ops_provider.checks.batch import Batch, TableBatch
+from dlt_ops_provider.checks.engine import Engine, Verdict
+from dlt_ops_provider.checks.violations import MISSING, Breach, Breaches
+from dlt_ops_provider.dlt_bridge.resources import model_of, table_name_for
+from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.rows.conform import Conformed, Destined, conform
+from dlt_ops_provider.rows.declare import declare
+from dlt_ops_provider.rows.gaps import Gaps
+from dlt_ops_provider.rows.held import HeldRows
+from dlt_ops_provider.rows.links import link
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.stored import StoredBatch
+from dlt_ops_provider.store.row_json import TABLES, Form
+from dlt_ops_provider.tables.declared import mode_of
+from dlt_ops_provider.tables.names import plain, plain_set
+from dlt_ops_provider.tables.types import ColumnType
+from dlt_ops_provider.tables.values import Cause, type_of
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+
+@dataclass
+class Arrival:
+    """Rows that the cursor has let through."""
+
+    given: Batch
+    typed: Batch
+    """As the model has made them."""
+    breaches: Breaches
+    metas: Sequence[Any]
+    form: Form
+    held_by: str | None = None
+    """In a replay, the load that had held them. Those that fail again are not written again."""
+
+    def without(self, positions: Collection[int]) -> "Arrival":
+        if not positions:
+            return self
+        given = self.given.without(positions)
+        typed = given if self.typed is self.given else self.typed.without(positions)
+        kept = np.delete(np.arange(len(self.given)), list(positions))
+        breaches = {int(kept.searchsorted(at)): found for at, found in self.breaches.items() if at not in positions}
+        metas = [self.metas[at] for at in kept.tolist()] if any(self.metas) else self.metas[: len(kept)]
+        return Arrival(given, typed, breaches, metas, self.form, self.held_by)
+
+
+@dataclass
+class Outcome:
+    stored: Batch
+    held: dict[int, Any]
+    """The reasons, by position."""
+    discarded: set[int]
+
+
+@dataclass
+class _Part:
+    """The rows of an arrival that are bound for one table."""
+
+    to: Destined
+    name: str
+    positions: Sequence[int]
+    batch: Batch
+    silenced: set[int] = field(default_factory=set)
+    conformed: Conformed = field(default_factory=Conformed)
+
+    def has(self, position: int) -> bool:
+        at = bisect_left(self.positions, position)
+        return at < len(self.positions) and self.positions[at] == position
+
+
+class Judge:
+    """One resource's. One that only feeds others has no table, and its rows are checked as they are."""
+
+    mode: WriteMode
+    gaps: Gaps
+
+    def __init__(
+        self,
+        resource: DltResource,
+        engine: Engine,
+        package: Package,
+        *,
+        loads: bool,
+        stamp: tuple[str, datetime] | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.resource, self.engine, self.package, self.loads = resource, engine, package, loads
+        self.written = Counter[str]()
+        """Rows by table, for the tables that stand by themselves."""
+        self.tables: dict[str, Destined] = {}
+        """The top-level ones."""
+        self.passed = self.rejected = self.lost_nul = 0
+        self.held_rows: Callable[[], HeldRows | None] = lambda: None
+        self.is_history = False
+        self.fed_modes: list[WriteMode] = []
+        self._stamp, self._progress = stamp, progress
+        self._destined: dict[tuple[str, bool], Destined] = {}
+        self.gaps = Gaps(WriteMode.of({}))
+
+    @property
+    def may_discard(self) -> bool:
+        return "discard_row" in str(self.resource.schema_contract)
+
+    @property
+    def cursor_mode(self) -> WriteMode:
+        """How the rows that the cursor lets through end up being written."""
+        return self.mode if self.loads or len(self.fed_modes) != 1 else self.fed_modes[0]
+
+    def read_mode(self) -> None:
+        """At the start, and again when an item has brought hints."""
+        self.mode = self.gaps.mode = mode_of(self.resource, self.package.layouts.schema)
+        self.engine.key = self.mode.key
+        self._destined.clear()
+
+    def take_empty(self, batch: Batch, meta: object, *, materialize: bool) -> None:
+        """An empty table or data frame can make its table. Later, its types would only pass for a change."""
+        if self.loads and not self.resource.has_dynamic_table_name:
+            to = self.destined(None, meta, columnar=isinstance(batch, TableBatch))
+            if materialize and not to.layout.is_loaded:
+                self._write(_Part(to, "", (), batch, conformed=conform(batch, to)), np.ones(0, bool))
+
+    def judge(self, arrival: Arrival) -> Outcome:
+        breaches = dict(arrival.breaches)
+        parts = list(self._parts(arrival, breaches)) if self.loads else []
+        markers = {part.positions[at] for part in parts for at in _delete_markers(part)}
+        while True:
+            verdict = self._examine(arrival, parts, breaches, markers)
+            # A row that will be held must not give a new column its type.
+            if not sum(_silence(part, verdict.held) for part in parts):
+                break
+        discarded = {part.positions[at] for part in parts for at in part.conformed.tables[0].discarded}
+        held_rows = self.held_rows()
+        duplicates = held_rows.duplicates(arrival.given) if held_rows and arrival.held_by is None else {}
+        held = {at: why for at, why in self.engine.settle(verdict, duplicates).items() if at not in discarded}
+        keep = np.ones(len(arrival.given), bool)
+        keep[[*held, *discarded]] = False
+        for part in parts:
+            self._write(part, keep if len(part.positions) == len(keep) else keep[part.positions])
+        self._reject(arrival, parts, held)
+        if held_rows:
+            landing = arrival.without({*held, *discarded})
+            held_rows.land(landing.given, landing.typed, as_of=arrival.held_by, is_history=self.is_history)
+        self.passed += int(keep.sum())
+        self._progress(f"{self.resource.name}: {self.passed:,} rows")
+        return Outcome(verdict.batch, held, discarded)
+
+    def destined(self, sample: Any, meta: object, *, columnar: bool) -> Destined:
+        name = table_name_for(self.resource, sample, meta)
+        if (name, columnar) not in self._destined:
+            layouts = self.package.layouts
+            to = declare(layouts, self.resource, model_of(self.resource), sample, meta, columnar=columnar)
+            self._destined[name, columnar] = self.tables[to.layout.name] = to
+        return self._destined[name, columnar]
+
+    def _parts(self, arrival: Arrival, breaches: Breaches) -> Iterator[_Part]:
+        typed, columnar = arrival.typed, arrival.form in TABLES
+        if isinstance(arrival.given, TableBatch) or not (self.resource.has_dynamic_table_name or any(arrival.metas)):
+            sample = arrival.given.item if isinstance(arrival.given, TableBatch) else typed.items[0]
+            to = self.destined(sample, arrival.metas[0], columnar=columnar)
+            yield _Part(to, table_name_for(self.resource, sample, arrival.metas[0]), range(len(typed)), typed)
+            return
+        by_name = defaultdict(list)
+        for at, (item, meta) in enumerate(zip(typed.items, arrival.metas, strict=True)):
+            try:
+                by_name[table_name_for(self.resource, item, meta)].append(at)
+            except Exception as error:
+                column = str(error.args[0]) if isinstance(error, KeyError) else "(row)"
+                breaches.setdefault(at, []).append(
+                    Breach(column, Cause.MISSING, f"{MISSING}, and names the row's table")
+                )
+        for name, positions in by_name.items():
+            to = self.destined(typed.items[positions[0]], arrival.metas[positions[0]], columnar=columnar)
+            yield _Part(to, name, positions, typed.take(positions))
+
+    def _examine(self, arrival: Arrival, parts: list[_Part], earlier: Breaches, markers: set[int]) -> Verdict:
+        breaches, exempt = {at: list(found) for at, found in earlier.items()}, set(markers)
+        for part in parts:
+            part.silenced |= (
+                {at for at, position in enumerate(part.positions) if position in earlier} if earlier else set()
+            )
+            part.conformed = conform(part.batch, part.to, part.silenced)
+            for at, found in part.conformed.breaches.items():
+                known = earlier.get(part.positions[at], ())
+                if part.positions[at] in markers or not any(breach.cause == Cause.MODEL for breach in known):
+                    named = plain_set(breach.path for breach in known)
+                    fresh = [breach for breach in found if plain(breach.path) not in named]
+                    breaches.setdefault(part.positions[at], []).extend(fresh)
+            for position in markers.intersection(breaches, part.positions):
+                mode = WriteMode.of(part.to.layout.table)
+                needed = plain_set((*(mode.key or mode.merge_key), mode.hard_delete or ""))
+                breaches[position] = [
+                    b for b in breaches[position] if plain(b.path) in needed or b.cause == Cause.CURSOR
+                ]
+            for at in part.conformed.tables[0].discarded:
+                exempt.add(part.positions[at])
+                breaches.pop(part.positions[at], None)
+        breaches = {at: found for at, found in breaches.items() if found}
+        return self.engine.examine(arrival.given, self._stored(arrival.typed, parts), breaches, exempt)
+
+    def _stored(self, typed: Batch, parts: list[_Part]) -> Batch:
+        if len(parts) == 1 and len(parts[0].batch) == len(typed):
+            return StoredBatch.of(typed, parts[0].conformed, self._added(parts[0]))
+        respelt = [
+            ((p.positions[int(row)], *path), value) for p in parts for (row, *path), value in p.conformed.respelt
+        ]
+        added = {name: pa.repeat(value, len(typed)) for part in parts[:1] for name, value in self._added(part).items()}
+        return StoredBatch(typed, added, (), respelt) if parts else typed
+
+    def _added(self, part: _Part) -> dict[str, Any]:
+        """The load timestamp. scd2 would take a new one for a new version of every row."""
+        if not self._stamp or WriteMode.of(part.to.layout.table).keeps_history:
+            return {}
+        column, moment = self._stamp
+        name = part.to.layout.names.of((column,))
+        if (own := part.conformed.tables[0].fields.get(name)) and not own.is_empty:
+            raise ConfigError(
+                f"resource {self.resource.name!r} has its own column {column!r}, which load_timestamp_column would "
+                "overwrite; choose another name under [dlt_ops]"
+            )
+        return {name: pa.scalar(moment, pa.timestamp("us", "UTC"))}
+
+    def _write(self, part: _Part, keep: Any) -> None:
+        package = self.package
+        tables = list(
+            link(part.batch, part.conformed, keep, package.load_id, self._added(part), with_ids=not part.to.columnar)
+        )
+        package.writer.add(tables)
+        self.written.update({rows.layout.name: len(rows.table) for rows in tables if rows.root is rows.layout})
+        self.lost_nul += sum(bool(keep[at]) for at in part.conformed.lost_nul)
+
+    def _reject(self, arrival: Arrival, parts: list[_Part], held: dict[int, Any]) -> None:
+        self.rejected += len(held)
+        if held and arrival.held_by is None and self.engine.quarantines:
+            positions = sorted(held)
+            for at, row in zip(positions, arrival.given.take(positions).rows, strict=True):
+                table = next((part.name for part in parts if part.has(at)), None)
+                self.package.quarantine.add(self.resource.name, table, row, held[at], arrival.form)
+
+
+def _delete_markers(part: _Part) -> list[int]:
+    """The rows that only say to delete their key."""
+    if not (column := WriteMode.of(part.to.layout.table).hard_delete):
+        return []
+    layout, values = part.to.layout, part.batch.values(column)
+    if (layout.data_type(column) or next((type_of(v) for v in values if v is not None), None)) != "bool":
+        return [at for at, value in enumerate(values) if value is not None]
+    flags = ColumnType({"data_type": "bool"}, layout.layouts.storage).of_values(values, set(map(type, values)))
+    return [at for at, flag in enumerate(flags.array.to_pylist()) if flag]
+
+
+def _silence(part: _Part, held: set[int]) -> bool:
+    """Take their say from the held rows that alone gave a column its type. True if that is news."""
+    before = len(part.silenced)
+    for voters in part.conformed.voters:
+        if all(part.positions[at] in held for at in voters):
+            part.silenced |= voters
+    return len(part.silenced) > before

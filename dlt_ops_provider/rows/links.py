@@ -1,0 +1,143 @@
+"""Makes tables of the rows that have passed, with dlt's own columns: ids, the load id, and links to parents."""
+
+import base64
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from dlt.common.normalizers.json.helpers import get_nested_row_hash, get_primary_key, get_root_row_id_type
+from dlt.common.normalizers.utils import DLT_ID_LENGTH_BYTES
+from dlt.common.utils import digest128
+from numpy.typing import NDArray
+
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.dlt_bridge.schema import propagated, row_hash
+from dlt_ops_provider.rows.conform import Columns, Conformed
+from dlt_ops_provider.rows.infer import still_wider
+from dlt_ops_provider.rows.layout import Layout
+from dlt_ops_provider.store.row_json import row_key
+from dlt_ops_provider.tables.types import TYPE_HINTS, arrow_column, to_values
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass
+class Rows:
+    """What one batch adds to one table."""
+
+    layout: Layout
+    table: Any
+    root: Layout
+    """The nearest table, at or above this one, that stands by itself."""
+    owners: NDArray[np.int64]
+    """For each row, the position of its own among the rows that this batch adds to `root`."""
+
+
+@dataclass
+class _Parent:
+    keep: Mask
+    ids: Any
+    handed_down: dict[str, Any]
+    root: Layout
+    owners: NDArray[np.int64]
+
+
+def link(
+    batch: Batch, conformed: Conformed, keep: Mask, load_id: str, added: Mapping[str, Any], *, with_ids: bool
+) -> Iterator[Rows]:
+    """Each table's rows, parents first. The tables gain the columns and types that these rows need."""
+    parents: dict[int, _Parent] = {}
+    for columns in conformed.tables:
+        frame, layout = columns.frame, columns.frame.layout
+        parent = parents[id(frame.parent)] if frame.parent is not None else None
+        kept = parent.keep[frame.parents] if parent else keep.copy()
+        kept[list(columns.discarded)] = False
+        if not kept.any() and (parent or len(batch)):
+            parents[id(frame)] = _Parent(kept, None, {}, layout, frame.roots)
+            continue
+        layout.attach()
+        name = layout.layouts.own
+        own = {column: pa.repeat(value, len(frame)) for column, value in ({} if parent else added).items()}
+        if parent:
+            own |= {column: array.take(frame.parents) for column, array in parent.handed_down.items()}
+        handed_down = {column: own[column] for column in parent.handed_down} if parent else {}
+        if parent and layout.is_nested:
+            own |= {
+                name("_dlt_parent_id"): parent.ids.take(frame.parents),
+                name("_dlt_list_idx"): pa.array(frame.indexes),
+            }
+            root, owners = parent.root, parent.owners[frame.parents]
+        else:
+            root, owners = layout, np.cumsum(kept) - 1
+            own[name("_dlt_load_id")] = pa.repeat(load_id, len(frame))
+        if with_ids or parent or name("_dlt_id") in layout.columns:
+            own[name("_dlt_id")] = _ids(batch, columns, kept, own.get(name("_dlt_parent_id")))
+        arrays = {**columns.arrays, **own}
+        for column, below in propagated(layout.layouts.schema, layout.name, is_root=not layout.is_nested).items():
+            handed_down |= {below: arrays[column]} if column in arrays else {}
+        parents[id(frame)] = _Parent(kept, own.get(name("_dlt_id")), handed_down, root, owners)
+        table = pa.table(arrays)
+        yield Rows(layout, _commit(columns, table if kept.all() else table.filter(kept), own), root, owners[kept])
+
+
+def _commit(columns: Columns, table: Any, own: Mapping[str, Any]) -> Any:
+    layout = columns.frame.layout
+    for name, guess in columns.guesses.items():
+        is_arrow = name in columns.fields and columns.fields[name].kinds is None and not layout.is_loaded
+        if is_arrow or table[name].null_count < len(table):
+            layout.add(name, guess.column)
+            layout.wider[name] = guess.wider
+        else:
+            table = table.drop_columns(name)
+    for name in layout.wider.keys() & set(table.column_names):
+        layout.wider[name] = still_wider(layout, layout.wider[name], table[name])
+    for name in own:
+        if not layout.columns.get(name, {}).get("data_type"):
+            kind = arrow_column(table[name].type, layout.layouts.storage.capabilities)
+            hints: Any = {key: hint for key, hint in kind.items() if key in TYPE_HINTS}
+            layout.add(name, hints)
+    for name, found in columns.fields.items():
+        if name not in layout.columns and found.is_empty:
+            layout.add(name, {})
+    return table
+
+
+def _ids(batch: Batch, columns: Columns, kept: Mask, parent_ids: Any) -> Any:
+    frame, layout = columns.frame, columns.frame.layout
+    schema, given = layout.layouts.schema, columns.arrays.get(layout.layouts.own("_dlt_id"))
+    if parent_ids is not None:
+        pairs = zip(parent_ids.to_pylist(), frame.indexes.tolist(), strict=True)
+        ids = pa.array([get_nested_row_hash(parent, layout.name, index) for parent, index in pairs], pa.string())
+    elif (kind := get_root_row_id_type(schema, layout.name)) == "random":
+        ids = _random_ids(len(frame))
+    else:
+        key = get_primary_key(schema, layout.name) if kind == "key_hash" else None
+        fields = {name: columns.fields[name] for name in key or () if name in columns.fields}
+        values = [to_values(each.values) if each.kinds is None else each.values for each in fields.values()]
+        rows = (
+            [dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True)]
+            if key
+            else frame.rows or batch.rows
+        )
+        ids = pa.array(
+            [_hash(row, key) if wanted else None for row, wanted in zip(rows, kept, strict=True)], pa.string()
+        )
+    return ids if given is None else pc.coalesce(given, ids)
+
+
+def _hash(row: Any, key: list[str] | None) -> str:
+    with suppress(TypeError):
+        return row_hash(row, key)
+    return digest128(row_key("", "", row), DLT_ID_LENGTH_BYTES)  # it has a value that plain dlt does not load
+
+
+def _random_ids(count: int) -> Any:
+    """Fourteen characters of base64 each, as dlt's are."""
+    letters = np.frombuffer(base64.b64encode(os.urandom(12 * count)), np.uint8).reshape(count, 16)[:, :14]
+    offsets = np.arange(0, 14 * count + 1, 14, dtype=np.int32)
+    return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(letters)))

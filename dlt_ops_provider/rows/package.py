@@ -1,0 +1,79 @@
+"""What all resources of one extract write into: the tables' layouts, their files, and the quarantine."""
+
+import threading
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+from dlt.common.schema import Schema, utils
+from dlt.common.schema.typing import TTableSchema
+
+from dlt_ops_provider.checks.batch import Batch, Row
+from dlt_ops_provider.dlt_bridge.schema import propagated, require_relational
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.rows.conform import Destined, conform
+from dlt_ops_provider.rows.layout import Layouts, LiveColumns
+from dlt_ops_provider.rows.links import link
+from dlt_ops_provider.rows.rejects import QuarantineWriter
+from dlt_ops_provider.rows.write import PackageWriter
+from dlt_ops_provider.tables.own import REJECTED, TABLES
+from dlt_ops_provider.tables.types import Storage
+
+
+class Package:
+    """It has a schema and a load id once dlt's extract has begun."""
+
+    layouts: Layouts
+    load_id: str
+
+    def __init__(
+        self, source: Source, run_id: str, folder: Path, storage: Storage, live: LiveColumns, file_rows: int | None
+    ) -> None:
+        self.source = source
+        self.writer = PackageWriter(folder, file_rows)
+        self.quarantine = QuarantineWriter(source, run_id, lambda rows: self.add_own(TABLES[REJECTED], rows))
+        self.lock = threading.RLock()
+        """A parallel resource that reads its cursor's `last_value` has waiting rows judged in its own thread."""
+        self._storage, self._live = storage, live
+        self.has_begun = False
+
+    def begin(self, schema: Schema, load_id: str) -> None:
+        if not self.has_begun:
+            require_relational(schema)
+            self.layouts, self.load_id, self.has_begun = Layouts(schema, self._storage, self._live), load_id, True
+
+    def add_own(self, table: TTableSchema, rows: Sequence[Row]) -> None:
+        """Rows for one of our tables or dlt's. They take the same way as any, less the checks."""
+        declared = utils.normalize_table_identifiers(deepcopy(table), self.layouts.schema.naming)
+        if (layout := self.layouts.by_name.get(declared["name"] or "")) is None:
+            layout = self.layouts.declare({**declared, "resource": table["name"]})
+            layout.declare(declared["columns"], reviewed=declared["columns"], frozen=False)
+        batch = Batch(rows)
+        conformed = conform(
+            batch, Destined(layout, {"tables": "evolve", "columns": "evolve", "data_type": "freeze"}, 0, True)
+        )
+        assert not conformed.breaches, conformed.breaches
+        self.writer.add(list(link(batch, conformed, np.ones(len(batch), bool), self.load_id, {}, with_ids=True)))
+
+    def finish_schema(self) -> Schema:
+        """The schema as this load will store it."""
+        schema = self.layouts.schema
+        for layout in self.layouts.by_name.values():
+            if layout.name in schema.tables and not layout.name.lower().startswith("_dlt_"):
+                layout.note_fields()
+                self._link_to_root(layout.name)
+        return schema
+
+    def _link_to_root(self, name: str) -> None:
+        """A merge finds old children by their root's id, which those of an append lack, with new rows or without."""
+        schema, root_id = self.layouts.schema, self.layouts.own("_dlt_root_id")
+        if root_id in propagated(schema, name, is_root=True).values():
+            for table in utils.get_nested_tables(schema.tables, name, include_self=False):
+                if utils.has_table_seen_data(table) and not table["columns"].get(root_id, {}).get("data_type"):
+                    table["columns"][root_id] = {
+                        "name": root_id,
+                        "data_type": "text",
+                        "nullable": False,
+                        "root_key": True,
+                    }

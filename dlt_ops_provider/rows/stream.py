@@ -1,0 +1,77 @@
+"""Runs a wired source through dlt's extract, which brings its state and its contexts, and sees none of its rows."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import dlt
+from dlt.extract import DltSource
+from dlt.extract.exceptions import ResourceExtractionError
+from dlt.pipeline.exceptions import PipelineStepFailed
+
+from dlt_ops_provider.dlt_bridge.packages import use_schema
+from dlt_ops_provider.dlt_bridge.pipes import RowHook
+from dlt_ops_provider.errors import BypassError, DltOpsError, SourceError, WindowError
+from dlt_ops_provider.project.user_code import user_code_error
+from dlt_ops_provider.rows.layout import LimitError
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.step import RowStep
+from dlt_ops_provider.rows.windows import needs_unit
+from dlt_ops_provider.tables.clock import UnitNeededError
+
+_EPILOGUE = "_dlt_ops"
+
+
+def stream(
+    pipeline: dlt.Pipeline,
+    source: DltSource,
+    steps: Mapping[RowStep, RowHook],
+    package: Package,
+    save_state: Callable[[], None],
+    root: Path,
+) -> bool:
+    """Extract into `package`. False if rows were past a limit, which their resource's findings then name."""
+    flushing: list[RowStep] = []
+
+    def finish() -> Iterator[Any]:
+        package.begin(dlt.current.source_schema(), dlt.current.load_package_state()["load_id"])
+        for step in steps:
+            flushing.append(step)
+            step.flush()
+        save_state()
+        yield from ()
+
+    if source.schema.name not in pipeline.schemas:  # or dlt would keep the package's own, and overwrite it in place
+        use_schema(pipeline, source.schema.clone())
+    epilogue = DltSource(source.schema.clone(), source.section, [dlt.resource(finish(), name=_EPILOGUE)])
+    gc.freeze()  # or each page's rows would set off another walk over everything that dlt and Airflow imported
+    try:
+        info = pipeline.extract([source, epilogue])
+    except PipelineStepFailed as failure:
+        error = failure.exception
+    else:
+        for hook in steps.values():
+            hook.require_no_bypass()
+        for metrics in info.metrics[info.loads_ids[0]]:
+            for table, written in metrics["table_metrics"].items():
+                if written.items_count and not table.lower().startswith("_dlt_"):
+                    raise BypassError(f"{written.items_count:,} row(s) for table {table!r} went round the checks")
+        return True
+    finally:
+        gc.unfreeze()
+    name = None
+    if isinstance(error, ResourceExtractionError) and error.__cause__:
+        name = flushing[-1].resource.name if error.pipe_name == _EPILOGUE and flushing else error.pipe_name
+        error = error.__cause__
+    culprit = next((step for step in steps if step.resource.name == name), None)
+    if isinstance(error, LimitError) and culprit:
+        culprit.judge.engine.refuse(error.breach)
+        return False
+    if isinstance(error, UnitNeededError) and culprit and culprit.cursor:
+        raise WindowError(needs_unit(culprit.resource.name, culprit.cursor.path))
+    if isinstance(error, DltOpsError) or not isinstance(error, Exception):
+        raise error
+    raise user_code_error(
+        SourceError, f"resource {name!r} failed" if name else f"source {source.name!r} failed", error, root
+    )

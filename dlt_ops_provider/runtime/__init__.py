@@ -1,1 +1,0 @@
-"""What surrounds user code and dlt while they run: config providers, secrets, imports and scratch space."""

@@ -1,0 +1,1 @@
+"""Building a source: its context, its secrets, and the sources of dlt's that need no Python."""

@@ -1,0 +1,151 @@
+"""One source of one project on this machine: everything that a stage needs besides the run record."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property, partial
+
+import dlt
+from dlt.common.configuration.exceptions import ConfigFieldMissingException
+from dlt.common.configuration.providers import ConfigProvider
+from dlt.extract import DltSource
+
+from dlt_ops_provider.alerts.alert import Alert
+from dlt_ops_provider.alerts.dispatch import send
+from dlt_ops_provider.destinations.target import Target, open_target
+from dlt_ops_provider.dlt_bridge.context import dlt_context, set_values
+from dlt_ops_provider.dlt_bridge.resources import model_of
+from dlt_ops_provider.errors import ConfigError, DltOpsError, SecretError, SourceError
+from dlt_ops_provider.plugins import Registry
+from dlt_ops_provider.project import Project, Source, user_code
+from dlt_ops_provider.project.host import Host
+from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.project.settings import SecretReferences
+from dlt_ops_provider.sources import builtin, secrets
+from dlt_ops_provider.sources.placeholder_secrets import with_placeholders
+from dlt_ops_provider.tables.annotations import field_names
+from dlt_ops_provider.tables.names import plain
+
+PINNED = {
+    # The trace is a pickle, and holds resolved config.
+    "enable_runtime_trace": False,
+    "restore_from_destination": True,
+    "dev_mode": False,
+    "load.raise_on_failed_jobs": True,
+}
+
+
+@dataclass
+class SourceContext:
+    """A source, and the place where its stages run."""
+
+    project: Project
+    name: str
+    host: Host = field(default_factory=Host)
+    placeholders: dict[str, object] = field(default_factory=dict, init=False)
+    """The made-up settings that `describe_source` has needed."""
+    _overrides: ConfigProvider = field(init=False, repr=False)
+
+    @cached_property
+    def source(self) -> Source:
+        return self.project.source(self.name)
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.project.settings.plugins)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Point dlt and the import system at the project. Secrets set inside are gone afterwards."""
+        defaults = {
+            # A killed replace leaves a partial table under any other strategy.
+            "destination.replace_strategy": "insert-from-staging",
+            # Two sources that merge through one staging dataset truncate each other's rows.
+            "destination.staging_dataset_name_layout": f"%s_staging_{self.name}",
+        }
+        with dlt_context(self.project.root, defaults) as self._overrides, user_code.importable(self.project.root):
+            self.override(PINNED)
+            yield
+
+    def override(self, values: Mapping[str, object]) -> None:
+        """Set dlt settings for this source's pipeline, above the environment and the project's files."""
+        scoped = {f"{self.source.pipeline_name}.{key}": value for key, value in values.items()}
+        set_values(self._overrides, {**values, **scoped})
+
+    def use_secrets(self, requests: list[secrets.SecretRequest]) -> None:
+        """Fetch secrets and hand them to dlt."""
+        self.override(secrets.fetch(requests, self.registry, prefer_local=self.host.prefers_local_secrets))
+
+    def fetch_secrets(self, prefix: str, table: SecretReferences) -> dict[str, object]:
+        """The values of a `secrets` table that stands under dlt's section `prefix`."""
+        self.use_secrets(secrets.requests_for(prefix, table))
+        return {key: dlt.secrets.get(prefix + key) for key in table}
+
+    def open_target(
+        self, dataset: str | None, *, lock_timeout: timedelta | None = None
+    ) -> AbstractContextManager[Target]:
+        """The source's destination, not yet connected."""
+        if not (self.source.destination and dataset):
+            self.require_sound_config()
+        assert dataset
+        self.use_secrets(secrets.destination_secrets(self.source))
+        timeout = self.project.settings.lock_timeout if lock_timeout is None else lock_timeout
+        return open_target(self.source, dataset, self.registry, timeout)
+
+    def alert(self, alerts: Callable[[bool], Sequence[Alert]]) -> None:
+        """Deliver `alerts(include_values)` to every sink."""
+        send(self.project.settings, self.registry, self.fetch_secrets, alerts)
+
+    def require_sound_config(self) -> None:
+        """Refuse a source whose config has mistakes, listing them all."""
+        if problems := (*self.project.problems, *self.source.problems):
+            raise ConfigError("\n".join(map(str, problems)))
+
+    def build_source(self) -> DltSource:
+        """Call the source's function. Its secrets must be in use already."""
+        root = self.project.root
+        factory: Callable[[], DltSource] = partial(
+            builtin.build, self.project, self.source, offline=bool(self.placeholders)
+        )
+        if not self.source.settings.uses:
+            factory = user_code.source_factory(root, self.project.module(self.name))
+        try:
+            source = factory()
+            builtin.apply_hints(self.source, source)
+            _refuse_unknown_sensitive(self.source, source)
+            if self.source.settings.uses:
+                builtin.read_rows_once(self.project, self.source, source)
+        except DltOpsError:
+            raise
+        except ConfigFieldMissingException as error:
+            settings, how = self.source.settings, "name an Airflow Variable with airflow_var or secrets"
+            if settings.airflow_var:
+                how = f"airflow_var fills {settings.airflow_var_key}, so set airflow_var_key or secrets"
+            raise SecretError(
+                f"source {self.name!r} lacks {', '.join(error.fields)}; {how} under [sources.{self.name}.dlt_ops], "
+                "or set it in .dlt/secrets.toml"
+            ) from error
+        except (Exception, SystemExit) as error:
+            raise user_code.user_code_error(
+                SourceError, f"building source {self.name!r} failed", error, root
+            ) from error
+        return source
+
+    def describe_source(self) -> DltSource:
+        """Build the source only to look at it, with stand-ins for the secrets that dlt cannot resolve."""
+        return with_placeholders(self.build_source, self._overrides, self.placeholders)
+
+
+def _refuse_unknown_sensitive(config: Source, source: DltSource) -> None:
+    """A misspelt name would mask nothing. Only models can tell which names there are."""
+    models = [field_names(model_of(resource) or dict) for resource in source.resources.values()]
+    if not models or None in models:
+        return
+    known, normalize = {name for names in models for name in names or ()}, plain
+    for column in config.settings.sensitive_columns:
+        if normalize(last := column.replace("__", ".").rpartition(".")[2]) not in map(normalize, known):
+            raise ConfigError(
+                f"sources.{config.name}.dlt_ops.sensitive_columns: no row has {column!r}; {suggest(last, known)} "
+                "(a field that only rejected rows have goes in the list under [dlt_ops])"
+            )

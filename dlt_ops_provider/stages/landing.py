@@ -1,0 +1,132 @@
+"""A run's package on its way into the destination: announced, held against the tables, and handed to dlt."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlt.common.schema import utils
+
+from dlt_ops_provider.destinations import files
+from dlt_ops_provider.destinations.dedup import LoadDeduplicator
+from dlt_ops_provider.destinations.migration import Migration
+from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
+from dlt_ops_provider.destinations.target import LiveTables, Target
+from dlt_ops_provider.dlt_bridge.clients import LoadHooks
+from dlt_ops_provider.dlt_bridge.packages import capabilities_of, new_package
+from dlt_ops_provider.errors import BypassError, PartialLoadError
+from dlt_ops_provider.rows.layout import forget_missing
+from dlt_ops_provider.rows.windows import refuse_partial
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.stages.entries import check_rows
+from dlt_ops_provider.stages.handoff import Manifest, read_package
+from dlt_ops_provider.stages.record import Run
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.ledger import Landing
+from dlt_ops_provider.tables.load import ROOT_LOAD_ID, by_resource, by_table, take_off
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+
+class LoadPackage:
+    """The files in `folder` are used up."""
+
+    def __init__(self, ctx: SourceContext, run: Run, target: Target, manifest: Manifest, folder: Path) -> None:
+        self._ctx, self._run, self._target, self._manifest = ctx, run, target, manifest
+        self._schema, self._state = read_package(folder)
+        self._files: dict[str, list[Path]] = defaultdict(list)
+        for file in sorted(folder.glob("*.parquet")):
+            self._files[file.name.rsplit(".", 2)[0]].append(file)
+        self._take_over_stored_schema()
+
+    def land(self, store: Store) -> Landing:
+        """Record the load as pending, and have dlt carry it out. The caller holds the lock."""
+        ctx, run, manifest, adapter, schema = self._ctx, self._run, self._manifest, store.adapter, self._schema
+        covered = store.coverage.read() if any(load.reach.cursor_path for load in manifest.loads) else []
+        for load in (
+            load for load in manifest.loads if load.reach.window
+        ):  # now with the hints that came with the rows
+            refuse_partial(load.resource, WriteMode.of(schema.tables[load.table]), load.cursor)
+            refuse_keyless_overlap(adapter, schema.tables[load.table], load, covered, ctx.source.zone)
+        roots = list(dict.fromkeys(load.table for load in manifest.loads))
+        migration = Migration(adapter, schema, roots)
+        store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
+        announced = self._landing()
+        store.pending.record(manifest.load_id, run.run_id, self._append_tables(), migration.new, announced)
+        store.coverage.record(run.run_id, manifest.load_id, manifest.loads)
+        store.quarantine.release(run.run_id, manifest.released)
+        migration.apply()
+
+        def written(chain: Sequence[Any]) -> None:
+            if loads := [load for load in manifest.loads if load.table == chain[0]["name"]]:
+                stamp = ctx.project.settings.load_timestamp_column
+                take_off(
+                    loads, LoadDeduplicator(adapter, chain, manifest.load_id, schema.name, covered, stamp).apply(loads)
+                )
+
+        def completing(hooks: LoadHooks) -> None:
+            if not hooks.connections or (missed := set(roots) - hooks.tables):
+                what = (
+                    f"held table {min(missed)!r} against the load" if hooks.connections else "checked the load's lock"
+                )
+                raise BypassError(f"dlt has not called the hook that would have {what}")
+            if self._landing() != announced:
+                store.pending.correct(manifest.load_id, self._landing())
+
+        # dlt would repeat a job whose COMMIT went unanswered. We repeat the whole load, after the sweep.
+        ctx.override({"load.raise_on_max_retries": 1})
+        hooks = LoadHooks(self._target.pipeline.destination, adapter.patch_client, adapter.fence, written, completing)
+        adapter.ignore_order()
+        self.load()
+        if not hooks.completed and store.pending.has_landed(manifest.load_id):
+            raise BypassError("dlt has loaded without calling our hooks")
+        return self._landing()
+
+    def load(self) -> None:
+        self._ctx.host.progress("load")
+        pipeline, schema = self._target.pipeline, self._schema
+        columnar = {load.table for load in self._manifest.loads if load.columnar}
+        with (
+            capabilities_of(pipeline) as capabilities,
+            new_package(pipeline, self._manifest.load_id, schema, self._state) as folder,
+        ):
+            for name, found in self._files.items():
+                files.place(found, schema, name, folder, capabilities, self._target.adapter, columnar=name in columnar)
+        pipeline.load()
+
+    def _landing(self) -> Landing:
+        run, loads = self._run, self._manifest.loads
+        rows = dict.fromkeys(run.rows_by_resource, 0) | by_resource(loads)
+        return Landing(
+            rows=rows,
+            tables=by_table(loads),
+            gated=run.rows_by_resource,
+            rejected=run.rejected,
+            skipped=run.skipped + run.rows - sum(rows.values()),
+            error=run.interruption and f"{PartialLoadError.__name__}: {run.interruption}",
+            unverified=run.verifies,
+        )
+
+    def _append_tables(self) -> dict[str, str]:
+        """The tables where repeating this load would repeat rows, each with its column that holds the load id."""
+        tables, normalize = self._schema.tables, self._schema.naming.normalize_identifier
+        return {
+            name: normalize(ROOT_LOAD_ID if utils.is_nested_table(tables[name]) else "_dlt_load_id")
+            for name in self._files
+            if WriteMode.of(utils.get_root_table(tables, name)).deletes == "nothing"
+        }
+
+    def _take_over_stored_schema(self) -> None:
+        """The last stored schema wins in dlt, so take over what other runs have added to it since our extract."""
+        schema, stored = self._schema, self._target.stored_schema(self._schema.name)
+        if not stored or stored.stored_version_hash == self._manifest.schema_hash:
+            return
+        if self._target.adapter:
+            live = LiveTables(self._target)
+            live.read(stored.tables)
+            forget_missing(stored, live)
+        for name, table in stored.tables.items():
+            ours = schema.tables.setdefault(name, table)["columns"]
+            for key, column in table["columns"].items():
+                if not utils.is_complete_column(ours.get(key, {})):
+                    ours[key] = {**column, **ours.get(key, {})}
+        schema.data_item_normalizer.extend_schema()

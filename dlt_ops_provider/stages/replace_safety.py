@@ -1,0 +1,44 @@
+"""The one check that nobody declares: a `replace` must not empty a table, or remove another source's rows."""
+
+from collections.abc import Iterator, Sequence
+
+from dlt.common.schema import Schema
+
+from dlt_ops_provider.checks.builtin import MinRows
+from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.checks.plan import Plan
+from dlt_ops_provider.checks.violations import Violation
+from dlt_ops_provider.destinations.overlap import holds_rows, other_source_in
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.tables.load import TableLoad, by_table
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+
+def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[TableLoad]) -> Iterator[Finding]:
+    """A finding for each table that holds rows and that this load would replace with none, or is not ours."""
+    replacing = {load.table: load for load in loads if WriteMode.of(schema.tables[load.table]).disposition == "replace"}
+    if not replacing or target.is_absent:
+        return
+    adapter, counts = target.adapter, by_table(loads)
+    with target.connected():
+        for name, load in replacing.items():
+            checks = (each.check for each in plan.resources.get(load.resource, ()))
+            may_be_empty = any(isinstance(check, MinRows) and check.value == 0 for check in checks)
+            if other := adapter and other_source_in(adapter, name, schema.name):
+                violation = (
+                    f"table {name!r} holds rows of source {other!r}, which replace would remove; give this resource "
+                    "another table_name or dataset, or drop the table if those rows are not wanted"
+                )
+            elif not (counts.get(name, True) or may_be_empty) and (not adapter or holds_rows(adapter, name)):
+                violation = (
+                    f"no row would load, so replace would empty table {name!r}; "
+                    "set min_rows_per_load = 0 if it may be emptied"
+                )
+            else:
+                continue
+            yield Finding(
+                resource=load.resource,
+                check="replace_keeps_rows",
+                rows_failed=None,
+                violations=[Violation((violation,))],
+            )

@@ -1,0 +1,19 @@
+"""What we keep beside the data: runs, check results, quarantined rows, pending loads and coverage."""
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.store.coverage import Coverage
+from dlt_ops_provider.store.ledger import Ledger
+from dlt_ops_provider.store.pending import PendingLoads
+from dlt_ops_provider.store.quarantine import QuarantineTable
+
+
+class Store:
+    """One source's, through a connected adapter. Nothing outside this package knows how they are kept."""
+
+    def __init__(self, adapter: DestinationAdapter, source: Source) -> None:
+        self.adapter = adapter
+        self.ledger = Ledger(adapter, source.name)
+        self.quarantine = QuarantineTable(adapter, source.name)
+        self.pending = PendingLoads(adapter, source.name, source.pipeline_name)
+        self.coverage = Coverage(adapter, source.name)

@@ -1,0 +1,80 @@
+"""Which loads were windows or replays, by table. Unlike the ledger, this is needed for as long as the tables are."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.project.window import Window
+from dlt_ops_provider.tables.load import Covered, TableLoad
+from dlt_ops_provider.tables.own import COVERAGE, RUNS
+
+
+@dataclass
+class Coverage:
+    """One source's, through a connected adapter."""
+
+    adapter: DestinationAdapter
+    source: str
+
+    def read(self) -> list[Covered]:
+        """With those that format 1 has in its ledger alone, which stand for every table."""
+        names = ["table_name", "run_id", "load_id", "window_start", "window_end"]
+        rows = (
+            self.adapter.select(COVERAGE, names, source_section=self.source)
+            if self.adapter.own_columns(COVERAGE)
+            else []
+        )
+        return [
+            Covered(row["table_name"], row["run_id"], row["load_id"], _window(row["window_start"], row["window_end"]))
+            for row in rows
+        ] + self._in_ledger()
+
+    def record(self, run_id: str, load_id: str, loads: Iterable[TableLoad]) -> None:
+        windows = {load.table: load.reach.window for load in loads if load.reach.window or load.reach.is_replay}
+        self._insert(Covered(table, run_id, load_id, window) for table, window in windows.items())
+
+    def take_over_ledger(self) -> None:
+        """Copy what only the ledger knows, before its rows are pruned."""
+        known = {row["load_id"] for row in self.adapter.select(COVERAGE, ["load_id"], source_section=self.source)}
+        self._insert(each for each in self._in_ledger() if each.load_id not in known)
+
+    def forget_load(self, load_id: str) -> None:
+        if self.adapter.select(COVERAGE, ["load_id"], source_section=self.source, load_id=load_id):
+            self.adapter.delete(COVERAGE, source_section=self.source, load_id=load_id)
+
+    def forget_tables(self, tables: Collection[str]) -> None:
+        for table in {each.table for each in self.read()}.intersection(tables):
+            self.adapter.delete(COVERAGE, source_section=self.source, table_name=table)
+
+    def _in_ledger(self) -> list[Covered]:
+        if "window_end" not in (present := self.adapter.own_columns(RUNS)):
+            return []
+        column = self.adapter.column
+        names = ", ".join(map(column, ("run_id", "dlt_run_id", "window_start", "window_end")))
+        rows = self.adapter.execute(
+            f"SELECT {names} FROM {self.adapter.table(RUNS)} WHERE {column('source_section')} = %s "
+            f"AND {column('dlt_run_id')} IS NOT NULL AND {column('state') if 'state' in present else 'NULL'} IS NULL "
+            f"AND ({column('window_end')} IS NOT NULL OR {column('trigger_source')} = 'replay')",
+            self.source,
+        )
+        return [Covered(None, run_id, load_id, _window(start, end)) for run_id, load_id, start, end in rows]
+
+    def _insert(self, covered: Iterable[Covered]) -> None:
+        rows = [
+            {
+                "source_section": self.source,
+                "table_name": each.table,
+                "run_id": each.run_id,
+                "load_id": each.load_id,
+                "window_start": each.window and each.window.start,
+                "window_end": each.window and each.window.end,
+                "recorded_at": datetime.now(UTC),
+            }
+            for each in covered
+        ]
+        self.adapter.insert(COVERAGE, rows)
+
+
+def _window(start: datetime | None, end: datetime | None) -> Window | None:
+    return Window(start=start, end=end) if start and end else None

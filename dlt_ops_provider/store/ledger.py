@@ -1,0 +1,324 @@
+"""The runs ledger: one row for each run, and one for each check that it made. It is a log: no load depends on it."""
+
+import json
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, model_validator
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.errors import PartialLoadError, StaleRunError
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.project.window import Window
+from dlt_ops_provider.tables.own import CHECKS, PENDING, RUNS
+
+LANDED = "this run has already loaded; to run again, clear it from preflight"
+DIED = "the run died without recording an outcome"
+
+_LONGEST_SUMMARY = 4000
+_RUNS_IN_BASELINE, _RUNS_TO_SEARCH = 10, 1000
+
+
+class RunState(StrEnum):
+    """running → failed, or → verifying → unverified or completed. A retry takes `failed` back to `running`."""
+
+    RUNNING = "running"
+    FAILED = "failed"
+    """Nothing has landed."""
+    PARTIAL = "partial"
+    """The source raised, and the rows up to its checkpoint have landed."""
+    VERIFYING = "verifying"
+    UNVERIFIED = "unverified"
+    """The rows have landed, and the after-load checks failed or did not run."""
+    COMPLETED = "completed"
+
+    @property
+    def status(self) -> str:
+        """The coarser word that the `status` column has."""
+        return "completed" if self == "completed" else "running" if self in ("running", "verifying") else "failed"
+
+    @property
+    def has_landed(self) -> bool:
+        return self not in ("running", "failed")
+
+
+class Landing(BaseModel):
+    """What a load brings."""
+
+    rows: dict[str, int]
+    """By resource, those that land."""
+    rejected: int
+    error: str | None
+    """Why the rows are only a part of what the source has."""
+    unverified: bool = False
+    """Whether after-load checks are still to come, so that the run stays open."""
+    skipped: int = 0
+    tables: dict[str, int] = {}
+    gated: dict[str, int] = {}
+    """By resource, the rows that passed the gate, before those that the table had were left out."""
+
+
+class RunRow(BaseModel):
+    """A row of `_dlt_ops_runs`."""
+
+    pipeline_name: str
+    source_section: str
+    resource_name: str | None = None
+    destination: str
+    dataset: str
+    run_id: str
+    dlt_run_id: str | None = None
+    backfill_id: str | None = None
+    trigger_source: str
+    started_at: datetime
+    completed_at: datetime | None = None
+    status: Literal["running", "completed", "failed", "skipped"] = "running"
+    state: RunState = RunState.RUNNING
+    records_extracted: int | None = None
+    records_loaded: int | None = None
+    records_rejected: int | None = None
+    records_skipped: int | None = None
+    error_summary: str | None = None
+    window_start: datetime | None = None
+    window_end: datetime | None = None
+    airflow_dag_id: str | None = None
+    airflow_run_id: str | None = None
+    records_by_resource: str | None = None
+    landing: str | None = None
+    cleaned_at: datetime | None = None
+    """When `clean` removed the rows of this backfill chunk."""
+    process: str | None = None
+    """`host:pid` of a run that lives in one process."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, row: dict[str, Any]) -> dict[str, Any]:
+        if row.get("state") or "status" not in row:
+            return row
+        state = {"completed": "completed", "running": "running"}.get(row["status"], "failed")
+        if row.get("dlt_run_id") and state != "completed":
+            is_partial = (row.get("error_summary") or "").startswith(PartialLoadError.__name__)
+            state = "verifying" if state == "running" else "partial" if is_partial else "unverified"
+        return {**row, "state": state}
+
+    @property
+    def landed(self) -> Landing:
+        """What it brought, if its rows have landed."""
+        if self.landing:
+            return Landing.model_validate_json(self.landing)
+        rows = json.loads(self.records_by_resource or "{}")
+        return Landing(rows=rows, gated=rows, rejected=self.records_rejected or 0, error=None)
+
+    def covers(self, resource: str) -> bool:
+        """Whether the run took in a resource."""
+        if self.records_by_resource:
+            return resource in self.landed.rows
+        return resource in (self.resource_name or resource).split(",")
+
+    @property
+    def process_is_gone(self) -> bool:
+        """Whether the run's process was on this machine and no longer exists."""
+        host, _, pid = (self.process or "").rpartition(":")
+        if host != socket.gethostname():
+            return False
+        try:
+            os.kill(int(pid), 0)
+        except ProcessLookupError:
+            return True
+        except PermissionError:
+            pass
+        return False
+
+    def as_seen(self) -> Self:
+        """For a reader, who cannot wait for the next run to record that this one has died."""
+        if self.status != "running" or not self.process_is_gone:
+            return self
+        state = RunState.UNVERIFIED if self.state.has_landed else RunState.FAILED
+        return self.model_copy(update={"status": state.status, "state": state, "error_summary": DIED})
+
+
+class CheckRow(BaseModel):
+    """A row of `_dlt_ops_checks`."""
+
+    resource_name: str | None
+    check_name: str
+    column_names: str | None
+    policy: str | None
+    rows_checked: int | None
+    rows_failed: int | None
+    outcome: str
+    violation: str | None
+    checked_at: datetime
+    stage: str | None = None
+    violations: str | None = None
+    samples: str | None = None
+
+
+def this_process() -> str:
+    """The value of `process` for a run that starts here."""
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+@dataclass
+class Ledger:
+    """One source's rows, through a connected adapter. Readers take the columns as they are, and migrate nothing."""
+
+    adapter: DestinationAdapter
+    source: str
+
+    def runs(self, limit: int | None = None, **where: object) -> list[RunRow]:
+        """Newest first."""
+        order = f"ORDER BY {self.adapter.column('started_at')} DESC" + (f" LIMIT {int(limit)}" if limit else "")
+        return [RunRow(**row) for row in self._read(RUNS, RunRow, order, source_section=self.source, **where)]
+
+    def run(self, run_id: str) -> RunRow | None:
+        return next(iter(self.runs(run_id=run_id)), None)
+
+    def has_landed(self, run_id: str) -> bool:
+        return bool((row := self.run(run_id)) and row.state.has_landed)
+
+    def checks(self, run_id: str) -> list[CheckRow]:
+        return [CheckRow(**row) for row in self._read(CHECKS, CheckRow, "", run_id=run_id)]
+
+    def fresh_at(self) -> datetime | None:
+        """When a run that follows the cursor last completed."""
+        done, source, status, trigger = map(
+            self.adapter.column, ("completed_at", "source_section", "status", "trigger_source")
+        )
+        statement = (
+            f"SELECT max({done}) FROM {self.adapter.table(RUNS)} "
+            f"WHERE {source} = %s AND {status} = 'completed' AND {trigger} NOT IN ('backfill', 'replay')"
+        )
+        latest: datetime | None = self.adapter.execute(statement, self.source)[0][0]
+        return latest
+
+    def recent_counts(self, resource: str, window: Window | None) -> list[int]:
+        """What a resource brought in the latest completed runs of one kind: ordinary, or a window about as long."""
+        counts = []
+        for row in self.runs(_RUNS_TO_SEARCH, status="completed"):
+            length = row.window_end - row.window_start if row.window_start and row.window_end else None
+            alike = (
+                abs(length / (window.end - window.start) - 1) <= 0.15 if length and window else not (length or window)
+            )
+            if alike and row.trigger_source != "replay" and resource in (gated := row.landed.gated):
+                counts.append(gated[resource])
+        return counts[:_RUNS_IN_BASELINE]
+
+    def open(self, row: RunRow) -> None:
+        self.adapter.insert(RUNS, [row.model_dump() | {"state": row.state.value}])
+
+    def resume(self, run_id: str) -> None:
+        """Mark a failed run as running, for another attempt. One that has landed cannot have another."""
+        if (row := self.run(run_id)) and row.state.has_landed:
+            raise StaleRunError(LANDED)
+        if row and row.state == RunState.FAILED:
+            self._move(run_id, RunState.RUNNING, None)
+
+    def complete(self, run_id: str, load_id: str, landing: Landing) -> None:
+        """Record that a run's rows have landed, whatever was recorded of it before."""
+        loaded = sum(landing.rows.values())
+        self._move(
+            run_id,
+            RunState.PARTIAL if landing.error else RunState.VERIFYING if landing.unverified else RunState.COMPLETED,
+            landing.error,
+            dlt_run_id=load_id,
+            records_extracted=loaded + landing.rejected + landing.skipped,
+            records_loaded=loaded,
+            records_rejected=landing.rejected,
+            records_skipped=landing.skipped,
+            records_by_resource=json.dumps(landing.rows),
+            landing=landing.model_copy(
+                update={"error": None, "gated": landing.gated or landing.rows}
+            ).model_dump_json(),
+        )
+
+    def begin_verifying(self, row: RunRow) -> None:
+        """Withdraw what an earlier attempt found, so that one that is killed leaves no pass behind."""
+        if row.state != RunState.VERIFYING:
+            self._move(row.run_id, RunState.VERIFYING, None)
+        if self.adapter.select(CHECKS, ["stage"], run_id=row.run_id, stage="verify"):
+            self.adapter.delete(CHECKS, run_id=row.run_id, stage="verify")
+
+    def end_verifying(self, run_id: str, checks: Sequence[CheckRow], error: str | None) -> None:
+        """Store the after-load checks' results, and then the outcome that follows from them."""
+        self._add_checks(run_id, checks)
+        self._move(run_id, RunState.UNVERIFIED if error else RunState.COMPLETED, error)
+
+    def fail(self, run_id: str, reason: str, extracted: int | None = None) -> None:
+        """Record why an open run ended. One that has an outcome keeps it."""
+        if (row := self.run(run_id)) and row.status == "running":
+            counts = {} if extracted is None else {"records_extracted": extracted}
+            state = RunState.UNVERIFIED if row.state.has_landed else RunState.FAILED
+            self._move(run_id, state, reason, {"status": "running", "dlt_run_id": row.dlt_run_id}, **counts)
+
+    def forget_chunks(self, backfill_id: str | None) -> None:
+        """Let a backfill be done again, leaving its history as it is."""
+        self.adapter.update(RUNS, {"cleaned_at": datetime.now(UTC)}, backfill_id=backfill_id)
+
+    def record_checks(self, run_id: str, checks: Sequence[CheckRow]) -> None:
+        """Store a run's check results in place of those of an earlier attempt."""
+        stored = self.adapter.select(CHECKS, ["checked_at"], run_id=run_id)
+        if [row["checked_at"] for row in stored] == [check.checked_at for check in checks]:
+            return
+        if stored:
+            self.adapter.delete(CHECKS, run_id=run_id)
+        self._add_checks(run_id, checks)
+
+    def count_before(self, moment: datetime) -> int:
+        """How many runs `prune` would remove."""
+        if not self._columns(RUNS):
+            return 0
+        return int(self.adapter.execute(f"SELECT count(*) {self._ended_before()}", self.source, moment)[0][0])
+
+    def prune(self, moment: datetime) -> None:
+        """Remove the runs that started before `moment` and have ended, with their checks."""
+        run_id, old = self.adapter.column("run_id"), self._ended_before()
+        statements = (
+            f"DELETE FROM {self.adapter.table(CHECKS)} WHERE {run_id} IN (SELECT {run_id} {old})",
+            f"DELETE {old}",
+        )
+        for statement in statements:
+            self.adapter.execute(statement, self.source, moment)
+
+    def _ended_before(self) -> str:
+        column, table = self.adapter.column, self.adapter.table
+        unsettled = f" AND {column('run_id')} NOT IN (SELECT {column('run_id')} FROM {table(PENDING)})"
+        return (
+            f"FROM {table(RUNS)} WHERE {column('source_section')} = %s AND {column('started_at')} < %s "
+            f"AND {column('status')} <> 'running'{unsettled if self._columns(PENDING) else ''}"
+        )
+
+    def _move(
+        self, run_id: str, state: RunState, error: str | None, only_if: Mapping[str, object] = {}, **values: object
+    ) -> None:
+        """The one place where a run's state is written."""
+        values |= {
+            "state": state.value,
+            "status": state.status,
+            "completed_at": None if state.status == "running" else datetime.now(UTC),
+            "error_summary": error and redact(error)[:_LONGEST_SUMMARY],
+        }
+        self.adapter.update(RUNS, values, run_id=run_id, **only_if)
+
+    def _add_checks(self, run_id: str, checks: Sequence[CheckRow]) -> None:
+        rows = [{"run_id": run_id, "source_section": self.source, **check.model_dump()} for check in checks]
+        self.adapter.insert(CHECKS, rows)
+
+    def _columns(self, table: str) -> set[str]:
+        return self.adapter.own_columns(table)
+
+    def _read(self, table: str, model: type[BaseModel], clauses: str, **where: object) -> list[dict[str, Any]]:
+        present = self._columns(table)
+        columns = [name for name in model.model_fields if name in present]
+        return self.adapter.select(table, columns, clauses, **where) if columns else []
+
+
+def last_started_query(adapter: DestinationAdapter) -> str:
+    """Each source of a dataset, with the start of its latest run."""
+    source, started = adapter.column("source_section"), adapter.column("started_at")
+    return f"SELECT {source}, MAX({started}) FROM {adapter.table(RUNS)} GROUP BY {source}"

@@ -1,0 +1,89 @@
+"""Loads that have begun and are not yet accounted for: what makes repeating a load safe.
+
+dlt repeats rows when a load is repeated, and leaves some behind when one is killed. So each load is
+recorded here before it writes, and whoever next holds the lock settles it, one way or the other.
+"""
+
+import json
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from dlt_ops_provider.destinations import sweep
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.migration import NewColumns
+from dlt_ops_provider.store.coverage import Coverage
+from dlt_ops_provider.store.ledger import Landing, Ledger
+from dlt_ops_provider.store.quarantine import QuarantineTable
+from dlt_ops_provider.tables.own import PENDING
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class PendingLoads:
+    """One source's. Whoever records or settles one holds that source's lock."""
+
+    adapter: DestinationAdapter
+    source: str
+    pipeline_name: str
+
+    def has_landed(self, load_id: str) -> bool:
+        return bool(self.adapter.select("_dlt_loads", ["load_id"], load_id=load_id, status=0))
+
+    def includes(self, run_id: str) -> bool:
+        return bool(self.adapter.select(PENDING, ["load_id"], run_id=run_id))
+
+    def unlanded_columns(self) -> list[NewColumns]:
+        """What the loads that have not landed were adding, and a sweep would take away."""
+        if "new_columns" not in self.adapter.own_columns(PENDING):
+            return []
+        rows = self.adapter.select(PENDING, ["load_id", "new_columns"], pipeline_name=self.pipeline_name)
+        return [
+            json.loads(row["new_columns"]) for row in rows if row["new_columns"] and not self.has_landed(row["load_id"])
+        ]
+
+    def record(
+        self, load_id: str, run_id: str, append_tables: dict[str, str], new: NewColumns, landing: Landing
+    ) -> None:
+        """Note a load before it writes. `append_tables` maps each table to its column that holds the load id."""
+        row = {
+            "pipeline_name": self.pipeline_name,
+            "load_id": load_id,
+            "run_id": run_id,
+            "append_tables": json.dumps(append_tables),
+            "new_columns": json.dumps(new),
+            "landing": landing.model_dump_json(),
+            "recorded_at": datetime.now(UTC),
+        }
+        self.adapter.insert(PENDING, [row])
+
+    def correct(self, load_id: str, landing: Landing) -> None:
+        """Before the load commits, note that it brings fewer rows than it has."""
+        self.adapter.update(
+            PENDING, {"landing": landing.model_dump_json()}, pipeline_name=self.pipeline_name, load_id=load_id
+        )
+
+    def settle(self) -> None:
+        """Complete the runs whose loads landed, and take back all that the others did."""
+        columns = ["load_id", "run_id", "append_tables", "new_columns", "landing"]
+        for row in self.adapter.select(PENDING, columns, pipeline_name=self.pipeline_name):
+            load_id = row["load_id"]
+            if self.has_landed(load_id):
+                Ledger(self.adapter, self.source).complete(
+                    row["run_id"], load_id, Landing.model_validate_json(row["landing"])
+                )
+            else:
+                log.info("Removing the rows of unfinished load %s", load_id)
+                sweep.delete_rows(self.adapter, load_id, json.loads(row["append_tables"]))
+                sweep.drop_new(self.adapter, load_id, self._ours_alone(json.loads(row["new_columns"] or "{}")))
+                QuarantineTable(self.adapter, self.source).hold_again(row["run_id"])
+                Coverage(self.adapter, self.source).forget_load(load_id)
+            self.adapter.delete(PENDING, pipeline_name=self.pipeline_name, load_id=load_id)
+
+    def _ours_alone(self, new: NewColumns) -> NewColumns:
+        """Another source may be loading into one of the tables just now."""
+        rows = self.adapter.select(PENDING, ["pipeline_name", "new_columns"]) if new else []
+        theirs = (json.loads(row["new_columns"] or "{}") for row in rows if row["pipeline_name"] != self.pipeline_name)
+        busy = set[str]().union(*theirs)
+        return {table: columns for table, columns in new.items() if table not in busy}

@@ -1,0 +1,161 @@
+"""`_dlt_rejected` as a queue: filtered and paged in SQL, marked and purged."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+
+from pydantic import BaseModel
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.store.row_json import encode_row, without_secrets
+from dlt_ops_provider.tables.own import REJECTED
+
+
+class QuarantinedRow(BaseModel):
+    """One rejection of one row. Those that dlt-ops 0.1 wrote have no key or types."""
+
+    resource_name: str
+    run_id: str
+    assertion_type: str
+    violation: str
+    rejected_at: datetime
+    row_json: str
+    row_key: str | None = None
+    row_types: str | None = None
+    table_name: str | None = None
+    replayed_at: datetime | None = None
+    replay_run_id: str | None = None
+    violations: str | None = None
+    row_shown: str | None = None
+    load_id: str | None = None
+
+    @property
+    def checks(self) -> list[str]:
+        """The types of the checks that it failed."""
+        return self.assertion_type.split(", ")
+
+    @property
+    def is_duplicate(self) -> bool:
+        return not {"unique", "unique_columns"}.isdisjoint(self.checks)
+
+    @property
+    def shown_json(self) -> str:
+        """`row_json` without the secrets of the run that rejected it, nor any that this process knows."""
+        return without_secrets(self.row_shown or self.row_json)
+
+    def key(self, source: str) -> str:
+        """`row_key`, or what it would have been."""
+        return self.row_key or encode_row(source, self.resource_name, json.loads(self.row_json))["row_key"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of a source's rejections to read. A field that is None does not narrow it."""
+
+    resource: str | None = None
+    run_id: str | None = None
+    """A run's id, or the start of one."""
+    check: str | None = None
+    """The start of the type of one of its checks."""
+    before: datetime | None = None
+    replayed: bool | None = None
+
+
+class QuarantineTable:
+    """One source's quarantine, through a connected adapter. Reading creates and changes nothing."""
+
+    def __init__(self, adapter: DestinationAdapter, source: str) -> None:
+        self.adapter, self.source = adapter, source
+
+    @cached_property
+    def _columns(self) -> dict[str, str]:
+        """Those that the table has, by field."""
+        stored = {name: "_dlt_load_id" if name == "load_id" else name for name in QuarantinedRow.model_fields}
+        return {name: column for name, column in stored.items() if column in self.adapter.own_columns(REJECTED)}
+
+    def count(self, selection: Selection) -> int:
+        if not self._columns:
+            return 0
+        where, parameters = self._where(selection)
+        return int(
+            self.adapter.execute(f"SELECT count(*) FROM {self.adapter.table(REJECTED)} {where}", *parameters)[0][0]
+        )
+
+    def page(self, selection: Selection, limit: int, offset: int = 0) -> list[QuarantinedRow]:
+        """Newest first."""
+        return list(self._read(selection, f"LIMIT {int(limit)} OFFSET {int(offset)}"))
+
+    def all(self, selection: Selection) -> Iterator[QuarantinedRow]:
+        """Newest first, fetched a few at a time."""
+        return self._read(selection, "")
+
+    def held(self) -> Iterator[QuarantinedRow]:
+        """Each row that is still held, by its latest rejection."""
+        seen = set()
+        for row in self.all(Selection(replayed=False)):
+            if (key := row.key(self.source)) not in seen:
+                seen.add(key)
+                yield row
+
+    def kinds(self, selection: Selection) -> list[tuple[str, str]]:
+        """Each resource and check that has rejected a row."""
+        where, parameters = self._where(selection)
+        columns = ", ".join(map(self.adapter.column, ("resource_name", "assertion_type")))
+        rows = self.adapter.execute(
+            f"SELECT DISTINCT {columns} FROM {self.adapter.table(REJECTED)} {where}", *parameters
+        )
+        return [(resource, check) for resource, checks in rows for check in checks.split(", ")]
+
+    def hold_again(self, run_id: str) -> None:
+        """Undo `release`, for a load that did not land."""
+        where = {"source_section": self.source, "replay_run_id": run_id}
+        if self.adapter.select(REJECTED, ["replay_run_id"], "LIMIT 1", **where):
+            self.adapter.update(REJECTED, {"replayed_at": None, "replay_run_id": None}, **where)
+
+    def release(self, run_id: str, rows: Mapping[str, str | None]) -> None:
+        """Mark every rejection of these rows. Each key maps to None, or to the `row_json` of a row without a key."""
+        keyless = [text for text in rows.values() if text]
+        column = self.adapter.column
+        where, parameters = self._where(Selection(replayed=False))
+        for name, values, size in (("row_key", list(rows), 5000), ("row_json", keyless, 50)):
+            for start in range(0, len(values), size):
+                chunk = values[start : start + size]
+                self.adapter.execute(
+                    f"UPDATE {self.adapter.table(REJECTED)} SET {column('replayed_at')} = %s, "
+                    f"{column('replay_run_id')} = %s {where} AND {column(name)} IN ({', '.join(['%s'] * len(chunk))})",
+                    *(datetime.now(UTC), run_id, *parameters, *chunk),
+                )
+
+    def delete(self, selection: Selection) -> None:
+        where, parameters = self._where(selection)
+        self.adapter.execute(f"DELETE FROM {self.adapter.table(REJECTED)} {where}", *parameters)
+
+    def _where(self, selection: Selection) -> tuple[str, list[object]]:
+        """The WHERE clause for a selection, and its parameters."""
+        column = self.adapter.column
+        wanted: dict[str, object] = {
+            f"{column('source_section')} = %s": self.source,
+            f"{column('resource_name')} = %s": selection.resource,
+            f"strpos({column('run_id')}, %s) = 1": selection.run_id,
+            f"strpos(', ' || {column('assertion_type')} || ', ', %s) > 0": selection.check and f", {selection.check}",
+            f"{column('rejected_at')} < %s": selection.before,
+        }
+        given = {condition: value for condition, value in wanted.items() if value is not None}
+        conditions = list(given)
+        if selection.replayed is not None:
+            is_replayed = f"{column('replayed_at')} IS NOT NULL" if "replayed_at" in self._columns else "1 = 0"
+            conditions.append(f"({is_replayed})" if selection.replayed else f"NOT ({is_replayed})")
+        return f"WHERE {' AND '.join(conditions)}", list(given.values())
+
+    def _read(self, selection: Selection, limit: str) -> Iterator[QuarantinedRow]:
+        if not self._columns:
+            return
+        column, (where, parameters) = self.adapter.column, self._where(selection)
+        statement = (
+            f"SELECT {', '.join(map(column, self._columns.values()))} FROM {self.adapter.table(REJECTED)} {where} "
+            f"ORDER BY {column('rejected_at')} DESC, {column('row_json')} {limit}"
+        )
+        for row in self.adapter.stream(statement, *parameters):
+            yield QuarantinedRow(**dict(zip(self._columns, row, strict=True)))

@@ -1,0 +1,140 @@
+"""How a rejected row is written to `_dlt_rejected`: as plain JSON, with what is needed to restore its types."""
+
+import base64
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial, reduce
+from operator import getitem
+from typing import Any, Literal, get_args
+from uuid import UUID
+
+from pydantic import BaseModel
+
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.tables.values import is_nan
+
+Path = list[str | int]
+Form = Literal["row", "page", "arrow", "pandas", "polars"]
+TABLES = ("arrow", "pandas", "polars")
+
+_COLUMNAR = "columnar"
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[\d.]+')
+
+# A datetime is a date too, so it comes first.
+_AS_TEXT = {"datetime": datetime, "date": date, "time": time, "decimal": Decimal, "uuid": UUID}
+_FROM_TEXT: dict[str, Callable[[str], object]] = {
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "decimal": Decimal,
+    "uuid": UUID,
+    "float": float,
+    "base64": partial(base64.b64decode, validate=True),
+    "seconds": lambda text: timedelta(seconds=float(text)),
+}
+
+
+def encode_row(source: str, resource: str, row: Mapping[str, Any], form: Form | None = None) -> dict[str, str]:
+    """The `row_json`, `row_types` and `row_key` of a row. `form` is how its resource yielded it."""
+    types: list[tuple[Path, str]] = [([], mark) for mark in (_COLUMNAR if form in TABLES else None, form) if mark]
+    plain = _plain(row, [], types)
+    return {
+        # A lone surrogate becomes its JSON escape; every other script stays readable.
+        "row_json": json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode(),
+        "row_types": json.dumps(types),
+        "row_key": _key(source, resource, plain),
+    }
+
+
+def row_key(source: str, resource: str, row: Any) -> str:
+    """The same whenever the same row is rejected."""
+    return _key(source, resource, _plain(row, [], []))
+
+
+def _key(source: str, resource: str, plain: Any) -> str:
+    return hashlib.sha256(json.dumps([source, resource, plain], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def decode_row(plain: Any, row_types: str | None) -> Any:
+    """Restore the types in a parsed `row_json`. A value that someone has edited into another form stays as it is."""
+    for path, kind in json.loads(row_types or "[]"):
+        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
+            holder = reduce(getitem, path[:-1], plain)
+            if isinstance(holder[path[-1]], str):
+                holder[path[-1]] = _FROM_TEXT[kind](holder[path[-1]])
+    return plain
+
+
+def without_secrets(row_json: str) -> str:
+    """The same JSON, with each secret that this process has seen masked."""
+    if redact(row_json) == row_json:
+        return row_json
+    return _TOKEN.sub(_masked, row_json)
+
+
+def _masked(token: re.Match[str]) -> str:
+    text = redact(token[0])
+    return text if text == token[0] or text.startswith('"') else f'"{text}"'
+
+
+def with_secrets(repaired: Any, shown: Any, real: Any) -> Any:
+    """An edited export of a row, with the real values wherever it still has what `without_secrets` made of them."""
+    if repaired == shown:
+        return real
+    if type(repaired) is type(shown) is type(real) is dict:
+        known = shown.keys() & real.keys()
+        return {key: with_secrets(v, shown[key], real[key]) if key in known else v for key, v in repaired.items()}
+    if type(repaired) is type(shown) is type(real) is list:
+        return [*map(with_secrets, repaired, shown, real), *repaired[len(real) :]]
+    return repaired
+
+
+def is_columnar(row_types: str | None) -> bool:
+    return [[], _COLUMNAR] in json.loads(row_types or "[]")
+
+
+def form_of(row_types: str | None) -> Form | None:
+    """None for a row of format 1, which did not record it."""
+    return next((mark for path, mark in json.loads(row_types or "[]") if not path and mark in get_args(Form)), None)
+
+
+def _plain(value: Any, path: Path, types: list[tuple[Path, str]]) -> Any:
+    if isinstance(value, Enum):
+        return _plain(value.value, path, types)
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if is_nan(value) and not isinstance(value, float):
+        return None
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, [*path, str(key)], types) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item, [*path, position], types) for position, item in enumerate(value)]
+    if hasattr(value, "tolist") and not isinstance(value, memoryview):  # NumPy's scalars and arrays
+        return _plain(value.tolist(), path, types)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(dataclasses.asdict(value), path, types)
+    kind, text = _as_text(value)
+    types.append((path, kind))
+    return text
+
+
+def _as_text(value: Any) -> tuple[str, str]:
+    if isinstance(value, float):
+        return "float", json.dumps(value)  # NaN and Infinity are not JSON, so they go in quotes
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "base64", base64.b64encode(value).decode()
+    if isinstance(value, timedelta):
+        return "seconds", str(value.total_seconds())
+    return next((kind for kind, cls in _AS_TEXT.items() if isinstance(value, cls)), "repr"), str(value)

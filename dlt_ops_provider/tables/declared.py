@@ -1,0 +1,49 @@
+"""A source's tables, as far as they are known before any row is."""
+
+from dlt.common.schema import Schema
+from dlt.common.schema.typing import TTableSchema
+from dlt.extract import DltResource, DltSource
+
+from dlt_ops_provider.tables.names import Names, table_name
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+
+def tables_of(source: DltSource, schema: Schema | None = None) -> dict[str, list[str]]:
+    """Each resource's top-level tables as the destination names them: the one it declares, then those rows chose."""
+    schema, tables = schema or source.schema, {}
+    for name, resource in {**{each.name: each for each in source.resources.extracted}, **source.resources}.items():
+        declared = name if callable(resource.table_name) else resource.table_name
+        chosen = (key for key, table in schema.tables.items() if table.get("resource") == name)
+        tables[name] = list(dict.fromkeys([table_name(schema, declared), *chosen]))
+    return tables
+
+
+def declared_table(resource: DltResource, schema: Schema) -> TTableSchema:
+    """A resource's table. `schema` adds the keys that rows brought as hints; hints that need a row are left out."""
+    if resource.has_dynamic_table_name:
+        writing = resource.write_disposition
+        disposition = writing["disposition"] if isinstance(writing, dict) else None if callable(writing) else writing
+        stored = next((each for each in schema.tables.values() if each.get("resource") == resource.name), None)
+        return {**(stored or {"name": resource.name, "columns": {}}), "write_disposition": disposition}
+    table = resource.compute_table_schema()
+    table["name"] = table_name(schema, table["name"] or "")
+    kept = schema.get_table_columns(name, True) if (name := table["name"] or "") in schema.tables else {}
+    names = Names.in_table(schema, kept)
+    hinted = {names.of((key,)): hint for key, hint in table["columns"].items()}
+    replaced = {hint for column in hinted.values() for hint in ("primary_key", "merge_key") if column.get(hint)}
+    columns = {
+        name: {key: hint for key, hint in column.items() if key not in replaced} for name, column in kept.items()
+    }
+    for name, hint in hinted.items():
+        columns[name] = {**columns.get(name, {}), **hint, "name": name}
+    return {**table, "columns": columns}  # type: ignore[typeddict-item]
+
+
+def mode_of(resource: DltResource, schema: Schema) -> WriteMode:
+    return WriteMode.of(declared_table(resource, schema))
+
+
+def column_of(schema: Schema, table: TTableSchema, cursor_path: str) -> str:
+    """The column that would hold a cursor's values."""
+    path = tuple(part.strip("'\"") for part in cursor_path.removeprefix("$.").split("."))
+    return Names.in_table(schema, table["columns"]).of(path)

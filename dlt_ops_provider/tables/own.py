@@ -1,0 +1,115 @@
+"""Our tables, as dlt schemas. Columns are only ever added, and are nullable, so old rows stay valid."""
+
+from typing import Any, cast
+
+from dlt.common.schema.typing import TTableSchema
+
+RUNS = "_dlt_ops_runs"
+CHECKS = "_dlt_ops_checks"
+PENDING = "_dlt_ops_pending_loads"
+COVERAGE = "_dlt_ops_coverage"
+REJECTED = "_dlt_rejected"
+
+
+def _table(name: str, partition_by: str, **types: str) -> TTableSchema:
+    columns: dict[str, dict[str, Any]] = {
+        column: {"name": column, "data_type": data_type, "nullable": True} for column, data_type in types.items()
+    }
+    columns[partition_by]["partition"] = True
+    return cast(TTableSchema, {"name": name, "write_disposition": "append", "columns": columns})
+
+
+TABLES = {
+    RUNS: _table(
+        RUNS,
+        partition_by="started_at",
+        pipeline_name="text",
+        source_section="text",
+        resource_name="text",
+        destination="text",
+        dataset="text",
+        run_id="text",
+        dlt_run_id="text",
+        backfill_id="text",
+        trigger_source="text",
+        started_at="timestamp",
+        completed_at="timestamp",
+        status="text",
+        records_extracted="bigint",
+        records_loaded="bigint",
+        error_summary="text",
+        records_rejected="bigint",
+        window_start="timestamp",
+        window_end="timestamp",
+        airflow_dag_id="text",
+        airflow_run_id="text",
+        process="text",
+        records_by_resource="text",
+        cleaned_at="timestamp",
+        state="text",
+        records_skipped="bigint",
+        landing="text",
+    ),
+    CHECKS: _table(
+        CHECKS,
+        partition_by="checked_at",
+        run_id="text",
+        source_section="text",
+        resource_name="text",
+        check_name="text",
+        column_names="text",
+        policy="text",
+        rows_checked="bigint",
+        rows_failed="bigint",
+        outcome="text",
+        violation="text",
+        checked_at="timestamp",
+        stage="text",
+        violations="text",
+        samples="text",
+    ),
+    PENDING: _table(
+        PENDING,
+        partition_by="recorded_at",
+        pipeline_name="text",
+        load_id="text",
+        run_id="text",
+        append_tables="text",
+        landing="text",
+        new_columns="text",
+        recorded_at="timestamp",
+    ),
+    COVERAGE: _table(
+        COVERAGE,
+        partition_by="recorded_at",
+        source_section="text",
+        table_name="text",
+        run_id="text",
+        load_id="text",
+        window_start="timestamp",
+        window_end="timestamp",
+        recorded_at="timestamp",
+    ),
+    REJECTED: _table(
+        REJECTED,
+        partition_by="rejected_at",
+        pipeline_name="text",
+        source_section="text",
+        resource_name="text",
+        run_id="text",
+        assertion_type="text",
+        assertion_params="text",
+        violation="text",
+        rejected_at="timestamp",
+        row_json="text",
+        row_key="text",
+        row_types="text",
+        table_name="text",
+        replayed_at="timestamp",
+        replay_run_id="text",
+        violations="text",
+        row_shown="text",
+        _dlt_load_id="text",
+        _dlt_id="text",
+    ),
+}

@@ -1,0 +1,246 @@
+"""The one type table: a dlt column in Python and in Arrow, and which values it holds exactly."""
+
+import re
+import struct
+from collections.abc import Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from dlt.common import json
+from dlt.common.data_types import TDataType
+from dlt.common.destination import DestinationCapabilitiesContext
+from dlt.common.destination.capabilities import adjust_column_schema_to_capabilities
+from dlt.common.libs.pyarrow import get_column_type_from_py_arrow, get_py_arrow_datatype
+from dlt.common.schema.typing import TColumnSchema
+from dlt.common.time import get_context_timezone_name, normalize_timezone
+
+from dlt_ops_provider.tables.values import Cause, MisfitError, convert, plain
+
+PYTHON_TYPES: dict[str | None, type] = {
+    "text": str,
+    "binary": bytes,
+    "bigint": int,
+    "double": float,
+    "decimal": Decimal,
+    "wei": Decimal,
+    "bool": bool,
+    "date": date,
+    "timestamp": datetime,
+    "time": time,
+}
+TYPE_HINTS = ("data_type", "precision", "scale", "timezone", "x-nested-type")
+"""The keys of a dlt column that make up its type."""
+SINGLE = 24
+"""The precision of a `double` column that the destination keeps in 32 bits."""
+
+# By column type, the other types whose safe cast in Arrow gives what `values.convert` gives.
+_CASTS: dict[str, tuple[str, ...]] = {"double": ("bigint",), "bigint": ("double",), "wei": ("decimal",)}
+_ARROW_REFUSES = (pa.ArrowException, OverflowError, ValueError, TypeError)
+_NUL_IN_JSON = re.compile(r"(?<!\\)((?:\\\\)*)(?:\\u0000)+")
+_YEARS = (datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a destination can hold."""
+
+    capabilities: DestinationCapabilitiesContext
+    keeps_nul: bool
+    limits_text: bool
+    """Whether the precision of a text column limits its length there."""
+    most_columns: int
+
+
+@dataclass
+class Converted:
+    """A column's values as they will be stored. Everything but `array` is by position, and usually empty."""
+
+    array: Any
+    """Null where a value does not fit."""
+    misfits: dict[int, MisfitError] = field(default_factory=dict)
+    respelt: dict[int, Any] = field(default_factory=dict)
+    """The values that read differently now, as 12 for "12"."""
+    lost_nul: list[int] = field(default_factory=list)
+
+
+class ColumnType:
+    """Arrow converts a whole column where it is sure to be exact. Any other column goes value by value."""
+
+    def __init__(self, column: TColumnSchema, storage: Storage, *, declared: bool = False) -> None:
+        assert column["data_type"]
+        self.data_type: TDataType = column["data_type"]
+        self.arrow = get_py_arrow_datatype(column, storage.capabilities, get_context_timezone_name())
+        self._storage, self._declared, self._precision = storage, declared, column.get("precision")
+        self._longest = self._precision if self.data_type == "text" and storage.limits_text else None
+        self._in_utc = get_context_timezone_name() == "UTC"
+
+    def of_values(self, values: Sequence[Any], kinds: Set[type]) -> Converted:
+        """Convert plain values, whose types besides None are `kinds`."""
+        with suppress(*_ARROW_REFUSES):
+            if (array := self._at_once(values, kinds)) is not None and self._is_sound(array):
+                return Converted(array)
+        converted, stored = Converted(None), []
+        for position, value in enumerate(values):
+            try:
+                stored.append(None if value is None else self._one(value, position, converted))
+            except MisfitError as misfit:
+                converted.misfits[position] = misfit.with_traceback(None)
+                stored.append(None)
+        converted.array = pa.array(stored, self.arrow)
+        return converted
+
+    def of_array(self, array: Any) -> Converted:
+        """Convert an Arrow column."""
+        with suppress(*_ARROW_REFUSES):
+            if (cast := self._cast(array)) is not None and self._is_sound(cast):
+                return Converted(cast)
+        values = list(map(plain, to_values(array)))
+        return self.of_values(values, set(map(type, values)) - {type(None)})
+
+    def _at_once(self, values: Sequence[Any], kinds: Set[type]) -> Any:
+        if kinds == {str} and self.data_type in ("timestamp", "date"):
+            return self._cast(pa.array(values, pa.string()))
+        if self.data_type == "timestamp":
+            exact = self._in_utc and not any(hasattr(kind, "nanosecond") for kind in kinds)
+            all_times = all(issubclass(kind, datetime) for kind in kinds)
+            return pa.array(values, pa.timestamp("us", "UTC")).cast(self.arrow) if exact and all_times else None
+        # Arrow would take a datetime for a date, True for 1, and a time without its zone.
+        native = {int, float} if self.data_type == "double" else {PYTHON_TYPES.get(self.data_type)} - {time}
+        return pa.array(values, self.arrow) if kinds <= native else None
+
+    def _cast(self, array: Any) -> Any:
+        found = arrow_column(array.type).get("data_type")
+        if self.data_type == "json":
+            return array.cast(self.arrow) if pa.types.is_nested(self.arrow) and array.type == self.arrow else None
+        if self.data_type == "timestamp" and found in ("timestamp", "text") and self._in_utc:
+            with suppress(pa.ArrowInvalid):  # Arrow reads text with an offset, or text without
+                return array.cast(pa.timestamp(self.arrow.unit, "UTC")).cast(self.arrow)
+            return array.cast(pa.timestamp(self.arrow.unit)).cast(self.arrow)
+        alike = found == self.data_type != "timestamp" or found in _CASTS.get(self.data_type, ())
+        return array.cast(self.arrow) if alike or (found, self.data_type) == ("text", "date") else None
+
+    def _is_sound(self, array: Any) -> bool:
+        """Whether the destination takes all that Arrow took."""
+        if self.data_type == "text":
+            too_long = self._longest and (pc.max(pc.utf8_length(array)).as_py() or 0) > self._longest
+            return not (too_long or (not self._storage.keeps_nul and _has_nul(array)))
+        if self.data_type in ("timestamp", "date"):
+            ends = pc.min_max(array).values()
+            moments = (
+                end.cast(pa.timestamp("us", "UTC") if self.data_type == "timestamp" else end.type) for end in ends
+            )
+            return all(moment.as_py() or True for moment in moments)  # which raises outside the years 1 to 9999
+        return not (self.data_type == "double" and self._precision == SINGLE)
+
+    def _one(self, value: Any, position: int, converted: Converted) -> Any:
+        stored = convert(value, self.data_type, declared=self._declared)
+        if pa.types.is_nested(self.arrow):
+            return self._in_arrow(value)
+        stored = self._text(stored, position, converted) if isinstance(stored, str) else self._sized(stored)
+        if self.data_type == "json":
+            if isinstance(value, str) or converted.lost_nul[-1:] == [position]:
+                converted.respelt[position] = json.loads(stored)
+        elif self.data_type not in ("timestamp", "date", "time") and (type(stored), stored) != (type(value), value):
+            converted.respelt[position] = stored
+        return stored
+
+    def _text(self, text: str, position: int, converted: Converted) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise MisfitError(Cause.UNSTORABLE, "holds half of a character, such as a cut emoji") from None
+        if not self._storage.keeps_nul:
+            clean = _NUL_IN_JSON.sub(r"\1", text) if self.data_type == "json" else text.replace("\0", "")
+            if clean != text:
+                converted.lost_nul.append(position)
+                text = clean
+        if self._longest and len(text) > self._longest:
+            raise MisfitError(Cause.SIZE, f"is longer than its column's {self._longest} characters")
+        return text
+
+    def _sized(self, value: Any) -> Any:
+        if isinstance(value, datetime | time):
+            if value.microsecond % 10 ** max(0, 6 - (6 if self._precision is None else self._precision)):
+                raise MisfitError(Cause.SIZE, f"would be rounded to {self._precision} digit(s) of a second")
+            if isinstance(value, time) and value.utcoffset():
+                raise MisfitError(Cause.TYPE, "has a zone, which a time column does not keep")
+        if isinstance(value, datetime):
+            with suppress(OverflowError):
+                if _YEARS[0] <= normalize_timezone(value, True) <= _YEARS[1]:
+                    return self._in_arrow(normalize_timezone(value, bool(self.arrow.tz)))
+            raise MisfitError(Cause.UNSTORABLE, "lies outside the years 1 to 9999")
+        if isinstance(value, float) and self._precision == SINGLE and not _is_single(value):
+            raise MisfitError(Cause.SIZE, "would lose digits in a column of 32-bit floats")
+        if isinstance(value, Decimal) and value.is_finite() and abs(value.as_tuple().exponent) < 1000:  # type: ignore[arg-type]
+            whole, _, fraction = f"{value:f}".partition(".")
+            value = Decimal(f"{whole}.{fraction.rstrip('0')}")  # Arrow counts the zeros of 1.500 as digits
+        return self._in_arrow(value)
+
+    def _in_arrow(self, value: Any) -> Any:
+        try:
+            pa.scalar(value, self.arrow)
+        except _ARROW_REFUSES:
+            size = str(self.arrow)
+            if pa.types.is_decimal(self.arrow):
+                size = f"decimal({self.arrow.precision},{self.arrow.scale})"
+            elif pa.types.is_integer(self.arrow):
+                size = f"{self.arrow.bit_width} bits"
+            raise MisfitError(Cause.SIZE, f"does not fit in {size}") from None
+        return value
+
+
+def arrow_column(kind: Any, capabilities: DestinationCapabilitiesContext | None = None) -> TColumnSchema:
+    """The column that dlt makes of an Arrow type; without a `data_type` where it makes none."""
+    column: Any = {}
+    with suppress(Exception):  # dlt has an error of its own for each kind of type that it lacks
+        column = get_column_type_from_py_arrow(kind)
+    if pa.types.is_unsigned_integer(kind) and column.pop("precision", 64) < 32:
+        column["precision"] = 2 * kind.bit_width  # dlt's integers all have a sign
+    return adjust_column_schema_to_capabilities(column, capabilities) if capabilities else column
+
+
+def to_values(array: Any) -> list[Any]:
+    """An Arrow column in Python. A time that Python cannot hold comes as its text."""
+    with suppress(OverflowError, ValueError):
+        return list(array.to_pylist(maps_as_pydicts="strict") if pa.types.is_nested(array.type) else array.to_pylist())
+    return list(map(_to_value, array))
+
+
+def holds(column: TColumnSchema, other: TColumnSchema, capabilities: DestinationCapabilitiesContext) -> bool:
+    """Whether a column takes every value of the other as it is."""
+    (kind, *sizes), (other_kind, *other_sizes) = (_extent(each, capabilities) for each in (column, other))
+    return kind == other_kind and all(ours >= theirs for ours, theirs in zip(sizes, other_sizes, strict=True))
+
+
+def _extent(column: TColumnSchema, capabilities: DestinationCapabilitiesContext) -> tuple[Any, ...]:
+    kind, precision = column.get("data_type"), column.get("precision")
+    if kind in ("decimal", "wei"):
+        arrow = get_py_arrow_datatype(column, capabilities, "UTC")
+        return "decimal", arrow.precision - arrow.scale, arrow.scale
+    usual = {"bigint": 64, "timestamp": 6, "time": 6}.get(kind or "", float("inf"))
+    return kind, usual if precision is None else min(precision, usual)
+
+
+def _to_value(scalar: Any) -> Any:
+    with suppress(OverflowError, ValueError):
+        return scalar.as_py()
+    with suppress(pa.ArrowException):
+        return scalar.cast(pa.string()).as_py()
+    return repr(getattr(scalar, "value", scalar.type))
+
+
+def _has_nul(array: Any) -> bool:
+    chunks = getattr(array, "chunks", [array])
+    return any(b"\0" in chunk.buffers()[2].to_pybytes() for chunk in chunks if chunk.buffers()[2])
+
+
+def _is_single(value: float) -> bool:
+    with suppress(OverflowError):
+        (stored,) = struct.unpack("f", struct.pack("f", value))
+        return bool(stored == value or float(f"{stored:.6g}") == value)
+    return False
