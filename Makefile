@@ -5,6 +5,7 @@ export PATH := $(BIN):$(PATH)
 export RUNTIME__DLTHUB_TELEMETRY := false
 export AWS_EC2_METADATA_DISABLED := true
 export NO_GCE_CHECK := true
+export SNOWFLAKE_DISABLE_PLATFORM_DETECTION := true
 # Installs skip compiling, which is half of their time, so the modules in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -55,8 +56,10 @@ airflow: install
 	@$(BIN)/python scripts/local_airflow.py
 
 chaos: install
-	$(BIN)/python -m tests.chaos --destination duckdb --kills 120 --seed 1
-	$(BIN)/python -m tests.chaos --destination postgres --kills 120 --seed 2
+	$(BIN)/python -m tests.histories --destination duckdb --histories 1000 --seed 1
+	$(BIN)/python -m tests.histories --destination postgres --histories 1000 --seed 2
+	$(BIN)/python -m tests.chaos --destination duckdb --kills 500 --seed 1
+	$(BIN)/python -m tests.chaos --destination postgres --kills 500 --seed 2
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(if $(PEER),--peer $(PEER))

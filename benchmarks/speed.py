@@ -129,15 +129,16 @@ def comparisons(peer: str | None) -> dict[str, tuple[Callable[[Path], Sample], C
 
     small, flood = Work(rows=200_000), Work(repeat_every=5)
     return {
-        "pages": against_dlt(Work(), "parquet", 0.5),
+        "pages": against_dlt(Work(), "parquet", 0.34),
+        "pages-untyped": against_dlt(Work(model=False), "parquet", 0.5),
         "cursor": against_dlt(Work(cursor=True, checks=BASIC + COLUMNS), "parquet", 0.5),
         "postgres": against_dlt(Work(destination="postgres"), "csv", 0.7),
         "defaults": against_dlt(small, "", 1 / 7),
         **({"peer": (partial(load, small), partial(load, small, program=peer), 1 / 7)} if peer else {}),
         "arrow": against_dlt(Work(rows=5_000_000, shape="arrow", model=False, checks=UNIQUE + COLUMNS), "", 1.4),
-        "single": against_dlt(replace(small, shape="rows"), "parquet", 1.15),
-        "single-untyped": against_dlt(replace(small, shape="rows", model=False), "parquet", 1.15),
-        "nested": against_dlt(replace(small, shape="nested", model=False), "parquet", 1.15),
+        "single": against_dlt(replace(small, shape="rows"), "parquet", 0.8),
+        "single-untyped": against_dlt(replace(small, shape="rows", model=False), "parquet", 0.8),
+        "nested": against_dlt(Work(shape="nested", model=False), "parquet", 0.5),
         "scale": (partial(load, replace(flood, rows=10_000_000)), partial(load, flood), 11),
         "dags": (python(FACTORY, 1000), python(EMPTY_DAGS), 2),
         "help": (partial(command, [DLT_OPS, "--help"], 0), python("import dlt"), 0.5),

@@ -1,6 +1,11 @@
 import os
 
-os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", NO_GCE_CHECK="true")
+os.environ.update(
+    RUNTIME__DLTHUB_TELEMETRY="false",
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    SNOWFLAKE_DISABLE_PLATFORM_DETECTION="true",
+)
 
 import pytest
 from hypothesis import settings

@@ -14,8 +14,10 @@ from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, Load, RowCheck, SchemaCheck, Skipped
 from dlt_ops_provider.checks.violations import Breach, Breaches, Quote, SchemaReport, Violation
 from dlt_ops_provider.tables.names import plain
+from dlt_ops_provider.tables.values import Cause
 
 _UNDECLARED_SCHEMA = Assertion("schema", SchemaCheck(), Policy(), ())
+_OF_A_VALUE = (Cause.TYPE, Cause.SIZE, Cause.UNSTORABLE)
 _SAMPLES, _FIELDS_IN_A_SAMPLE = 5, 8
 
 
@@ -115,12 +117,13 @@ class Engine:
             for position, violation in failed.items():
                 self._count(tally, position, [violation], verdict)
         self._schema.checked += len(batch)
-        for position, found in sorted(verdict.breaches.items()):
-            if found := self._unexcused(found, verdict.rejections.get(position, ())):
-                self._report.add(found)
-                self._count(self._schema, position, [breach.violation() for breach in found], verdict)
         if self._keys:
             self._judge_keys(verdict, duplicates)
+        for position in sorted(verdict.breaches):
+            if found := self._unexcused(position, verdict):
+                self._report.add(found)
+                self._count(self._schema, position, [breach.violation() for breach in found], verdict)
+            verdict.rejections.setdefault(position, [])
         if self._observers:
             loading = batch.without({*verdict.rejections, *verdict.exempt})
             for key, observer in self._observers:
@@ -189,11 +192,17 @@ class Engine:
         pairs = [(f"{', ' * bool(at)}{name}=", Quote.of(str(name), v)) for at, (name, v) in enumerate(fields.items())]
         return Violation(tuple(part for pair in pairs for part in pair)).masked(self._sensitive)
 
-    def _unexcused(self, breaches: list[Breach], reasons: Sequence[Reason]) -> list[Breach]:
-        """A value that a check already sends to quarantine never reaches the table, so it does not fail the run."""
+    def _unexcused(self, position: int, verdict: Verdict) -> list[Breach]:
+        """A value that a check has sent to quarantine, or has failed the run for, is not reported a second time."""
+        breaches, checks = verdict.breaches[position], [each.assertion for each in verdict.rejections.get(position, ())]
         if self._schema.assertion is not _UNDECLARED_SCHEMA:
             return breaches
-        handled = {plain(column) for reason in reasons for column in reason.assertion.check.columns}
+        if checks:
+            breaches = [breach for breach in breaches if breach.cause not in _OF_A_VALUE]
+        checks += [
+            t.assertion for t, _, failed in verdict.found if position in failed and t.assertion.policy == Policy()
+        ]
+        handled = {plain(column) for assertion in checks for column in assertion.check.columns}
         return [breach for breach in breaches if plain(breach.path) not in handled]
 
     def _judge_keys(self, verdict: Verdict, duplicates: Mapping[int, tuple[str, Violation]]) -> None:
@@ -221,11 +230,11 @@ class Engine:
                     failed.setdefault(tally, duplicates[position][1])
             for tally, violation in failed.items():
                 self._count(tally, position, [violation], verdict)
-            if position not in verdict.rejections:
+            if position not in verdict.rejections and position not in verdict.breaches:
                 claimed |= claims
         for tally, keys, owners in looked_up:
             tally.checked += len(verdict.batch) - len(verdict.exempt)
-            rejected = verdict.rejections
+            rejected = {*verdict.rejections, *verdict.breaches}
             tally.seen.add(keys, rejected if owners is None else {at for at, o in enumerate(owners) if o in rejected})
 
 

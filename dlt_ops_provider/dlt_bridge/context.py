@@ -20,6 +20,7 @@ from dlt.common.configuration.specs.pluggable_run_context import PluggableRunCon
 from dlt.common.runtime.run_context import RunContext
 from tomlkit.exceptions import ParseError, TOMLKitError
 
+from dlt_ops_provider.dlt_bridge.reflection import remember_hints
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import redaction
 
@@ -32,6 +33,7 @@ DEFAULTS: dict[str, Any] = {
 @contextmanager
 def dlt_context(root: Path, defaults: Mapping[str, Any] | None = None) -> Iterator[ConfigProvider]:
     """Make dlt read its config from `root`. Values set on the yielded provider win over all others."""
+    remember_hints()
     try:
         context = PluggableRunContext(_ProjectContext(root, {**DEFAULTS, **(defaults or {})}))
     except TomlProviderReadException as error:

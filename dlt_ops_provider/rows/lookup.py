@@ -23,7 +23,13 @@ def loaded_twins(
     """For each row, the table's rows with the same values in `columns`."""
     schema, typed = layout.layouts.schema, layout.typed
     names = [column_of(schema, layout.table, column) for column in columns]
-    if not (target.adapter and layout.is_loaded and layout.layouts.live(layout.name) and typed.keys() >= set(names)):
+    if not (
+        names
+        and target.adapter
+        and layout.is_loaded
+        and layout.layouts.live(layout.name)
+        and typed.keys() >= set(names)
+    ):
         return [[] for _ in range(len(rows))]
     given = [rows.values(column) for column in columns]
     stored = [

@@ -12,9 +12,11 @@ import signal
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
 from dlt_ops_provider.errors import StaleRunError
+from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.stages.record import Run
 from tests.chaos import world
 from tests.chaos.worker import STAGES, Fault, work
@@ -22,7 +24,7 @@ from tests.harness.projects import Workshop
 from tests.harness.servers import postgres_server
 from tests.harness.warehouses import DuckDB, Postgres
 
-CHANCE_OF_KILL = {"preflight": 0.15, "extract": 0.2, "gate": 0.1, "load": 0.65, "ledger": 0.2}
+CHANCE_OF_KILL = {"preflight": 0.15, "extract": 0.2, "gate": 0.1, "load": 0.65, "verify": 0.2, "ledger": 0.2}
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["tests.chaos.worker"])
 
@@ -32,6 +34,7 @@ class Chaos:
         self.shop, self.folder, self.random = shop, folder, random.Random(seed)
         self.tally = Counter()
         self.sizes = dict.fromkeys(world.FORMS, 0)
+        self.forgiven = dict.fromkeys(world.FORMS, 0)
         self.abandoned = []
         self.workers = 0
         # How long each stage last took, and its statements, so that kills spread over the whole of it.
@@ -68,10 +71,36 @@ class Chaos:
         return Fault(1 + int(moment * statements), late) if statements and by_statement else Fault(0, moment * seconds)
 
     def run(self, form, *, faults=True):
-        """One run, to its end or until it is abandoned."""
+        self.grow(form)
+        if self.through(form, faults):
+            self.clear_an_old_task(form)
+            self.tally["completed runs"] += 1
+            compared = world.check_exact(self.shop, form, self.sizes[form], self.forgiven[form])
+            self.tally[f"rows compared for {form}"] = compared
+
+    def backfill(self, form):
+        """Behind the cursor, across it or ahead of it."""
+        self.grow(form)
+        first = max(0, self.sizes[form] - self.random.randrange(50, 600))
+        start, end = (datetime.fromtimestamp(n, UTC) for n in (first, first + 200))
+        self.tally["completed backfills"] += self.through(
+            form, True, trigger="backfill", window=Window(start=start, end=end)
+        )
+
+    def replay(self, form):
+        self.forgiven[form] = max(self.forgiven[form], self.sizes[form] - self.random.randrange(300))
+        world.forgive(self.shop, form, self.forgiven[form])
+        while not self.through(form, True, trigger="replay"):
+            pass
+        self.tally["completed replays"] += 1
+
+    def grow(self, form):
         self.sizes[form] += self.random.randrange(100, 300)
         self.shop.feed(self.sizes[form], name=form)
-        run = Run(source=form, trigger="airflow", dag_id=form, dag_run_id=str(self.tally["runs"]))
+
+    def through(self, form, faults, trigger="airflow", window=None):
+        """One run, to its end. False if it is abandoned."""
+        run = Run(source=form, trigger=trigger, window=window, dag_id=form, dag_run_id=str(self.tally["runs"]))
         self.tally["runs"] += 1
         for stage in STAGES:
             while not (result := self.attempt(stage, run, faults)):
@@ -80,18 +109,16 @@ class Chaos:
                 self.tally[then] += 1
                 self.workers += then == "retried on an empty worker"
                 if then == "abandoned":
-                    if run.gated_load_id:
+                    if run.gated_load_id and not window:
                         self.abandoned.append(run)
                     if self.random.random() < 0.5:
                         assert isinstance(self.finish(*self.start("ledger", run)), Run)
-                    return
+                    return False
                 if stage == "preflight":
                     run = Run(**run.model_dump(exclude={"run_id"}))
             assert isinstance(result, Run), f"{stage} failed: {result}"
             run = result
-        self.clear_an_old_task(form)
-        self.tally["completed runs"] += 1
-        self.tally[f"rows compared for {form}"] = world.check_exact(self.shop, form, self.sizes[form])
+        return True
 
     def attempt(self, stage, run, faults):
         attempts = [self.start(stage, run, self.fault(stage) if faults else None)]
@@ -125,7 +152,9 @@ def main():
         world.build(shop, folder / "handoff")
         chaos = Chaos(shop, folder, options.seed)
         while chaos.tally["kills"] < options.kills:
-            chaos.run(chaos.random.choice(world.FORMS))
+            form = chaos.random.choice(world.FORMS)
+            steps = [chaos.run, chaos.run, chaos.backfill, *[chaos.replay] * bool(chaos.sizes[form])]
+            chaos.random.choice(steps)(form)
         for form in world.FORMS:
             chaos.run(form, faults=False)
     print(json.dumps({**vars(options), **dict(sorted(chaos.tally.items()))}, indent=2))

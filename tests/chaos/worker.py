@@ -19,7 +19,7 @@ from dlt_ops_provider.errors import DltOpsError
 from dlt_ops_provider.plugins.registry import manager
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.sources.context import SourceContext
-from dlt_ops_provider.stages import extract, gate, ledger, load, preflight
+from dlt_ops_provider.stages import extract, gate, ledger, load, preflight, verify
 
 for registry in (manager, dlt_plugins):
     registry()
@@ -29,6 +29,7 @@ STAGES = {
     "extract": extract.extract,
     "gate": gate.gate,
     "load": load.load,
+    "verify": verify.verify,
     "ledger": ledger.ledger,
 }
 

@@ -1,5 +1,6 @@
 """Two sources that share a dataset, and what their tables must hold."""
 
+import json
 from collections import Counter
 
 FORMS = ("dicts", "arrow")
@@ -20,15 +21,15 @@ def children(n):
     return {"lines": [{"n": n, "parts": [n]}, {"n": n}]} if FORM == "dicts" else {}
 
 
-@dlt.resource(table_name=f"{FORM}_append")
-def appended(cursor=dlt.sources.incremental("n")):
+@dlt.resource(table_name=f"{FORM}_append", primary_key="n")
+def appended(cursor=dlt.sources.incremental("n", 0)):
     yield from pages(lambda n, size: children(n))
 
 
 @dlt.resource(
     table_name=f"{FORM}_merge", write_disposition="merge", primary_key="id", columns={"n": {"dedup_sort": "desc"}}
 )
-def merged(cursor=dlt.sources.incremental("n", primary_key="n")):
+def merged(cursor=dlt.sources.incremental("n", 0, primary_key="n")):
     yield from pages(lambda n, size: {"id": n % 150, **children(n)})
 
 
@@ -44,16 +45,24 @@ def replaced():
 def source():
     return appended, merged, replaced
 '''
-CHECK = '[[sources.{0}.dlt_ops.assertions.{1}.custom]]\npredicate = "quality:good"\non_failure = "quarantine"\n'
+CHECK = '[[sources.{0}.dlt_ops.assertions.{1}.custom]]\npredicate = "quality_{0}:good"\non_failure = "quarantine"\n'
+ONCE = 'sql = [{{ name = "once", query = "select count(*) - count(distinct n) from {0}_append" }}]\n'
 
 
 def build(shop, handoff):
     """Small files make each load many jobs, and so many moments to die at."""
     shop.settings(f'handoff_url = "{handoff}"', "[data_writer]\nfile_max_items = 100\nbuffer_max_items = 100")
-    shop.write("quality.py", "def good(row):\n    return not row['bad']\n")
     for form in FORMS:
-        checks = CHECK.format(form, "appended") + CHECK.format(form, "merged")
-        shop.source(name=form, code=f"FORM = {form!r}\n" + SOURCE.replace("name=FORM", f"name={form!r}"), config=checks)
+        config = 'cursor_units = { appended = "seconds", merged = "seconds" }\n'
+        config += f"[sources.{form}.dlt_ops.assertions.appended]\n{ONCE.format(form)}"
+        config += CHECK.format(form, "appended") + CHECK.format(form, "merged")
+        shop.source(name=form, code=f"FORM = {form!r}\n" + SOURCE.replace("name=FORM", f"name={form!r}"), config=config)
+        forgive(shop, form, 0)
+
+
+def forgive(shop, form, below):
+    """Relax the check, so that the bad rows with a lower `n` pass."""
+    shop.write(f"quality_{form}.py", f"def good(row):\n    return not row['bad'] or row['n'] < {below}\n")
 
 
 def check_replace_is_whole(shop, form):
@@ -63,9 +72,9 @@ def check_replace_is_whole(shop, form):
     return list(editions)
 
 
-def check_exact(shop, form, size):
-    """True after any completed run. Returns the number of rows that it compared."""
-    good = [n for n in range(size) if n % 25 != 7]
+def check_exact(shop, form, size, forgiven):
+    """True after any completed ordinary run. Returns the number of rows that it compared."""
+    good = [n for n in range(size) if n % 25 != 7 or n < forgiven]
     latest = sorted({n % KEYS: n for n in good}.values())
     expected = {f"{form}_append": good, f"{form}_merge": latest}
     if form == "dicts":
@@ -77,14 +86,20 @@ def check_exact(shop, form, size):
     assert check_replace_is_whole(shop, form) == [size]
 
     ours = f"source_section = '{form}'"
-    runs = shop.query(
-        f"select run_id, status, records_extracted, records_loaded, records_rejected from _dlt_ops_runs where {ours}"
+    counts = "records_extracted, records_loaded, records_rejected, records_skipped"
+    landed = shop.query(
+        f"select run_id, landing, {counts} from _dlt_ops_runs "
+        f"where {ours} and dlt_run_id in (select load_id from _dlt_loads)"
     )
-    assert "running" not in {status for _, status, *_ in runs}
-    completed = [run for run in runs if run[1] == "completed"]
-    assert all(extracted == loaded + rejected for *_, extracted, loaded, rejected in completed)
-    assert sum(loaded for *_, loaded, _ in completed) == 2 * len(good) + 300 * len(completed)
-    held = dict(shop.query(f"select run_id, count(*) from _dlt_rejected where {ours} group by run_id"))
-    assert held == {run_id: rejected for run_id, *_, rejected in completed if rejected}
-    assert shop.query(f"select count(distinct row_key) from _dlt_rejected where {ours}") == [(2 * (size - len(good)),)]
+    running = f"select count(*) from _dlt_ops_runs where {ours} and status = 'running' and window_end is null"
+    assert shop.query(f"{running} and dlt_run_id is null") == [(0,)]
+    assert all(extracted == loaded + rejected + skipped for _, _, extracted, loaded, rejected, skipped in landed)
+    by_resource = [json.loads(landing)["rows"] for _, landing, *_ in landed]
+    assert [sum(rows.values()) for rows in by_resource] == [run[3] for run in landed]
+    assert sum(rows.get("appended", 0) for rows in by_resource) == len(good)
+    rejected = dict(shop.query(f"select run_id, count(*) from _dlt_rejected where {ours} group by run_id"))
+    replays = {run_id for (run_id,) in shop.query("select run_id from _dlt_ops_runs where trigger_source = 'replay'")}
+    assert rejected == {run[0]: run[4] for run in landed if run[4] and run[0] not in replays}
+    held = shop.query(f"select count(distinct row_key) from _dlt_rejected where {ours} and replayed_at is null")
+    assert held == [(2 * (size - len(good)),)]
     return sum(map(len, expected.values())) + 300

@@ -1,4 +1,8 @@
+import pytest
+
 from dlt_ops_provider.checks.sensitive import Sensitive
+from dlt_ops_provider.errors import AssertionFailedError, DestinationError
+from dlt_ops_provider.project import redaction
 
 
 def test_sensitive_values_stay_out_of_logs_checks_and_violations(shop, caplog):
@@ -44,3 +48,57 @@ def test_a_name_that_would_mask_nothing_is_refused(shop):
     assert "did you mean 'emailAddress'?" in shop.cli("pipeline", "run", "-s", "shop").output
     shop.configure(config='sensitive_columns = ["email_address"]')
     assert shop.run([{"emailAddress": "a"}]).landed
+
+
+def everything_shown(shop, caplog, *errors):
+    commands = (("quarantine", "list"), ("quarantine", "list", "--json"), ("pipeline", "status", "--json"))
+    return "\n".join([caplog.text, *map(str, errors), *(shop.cli(*each, "-s", "shop").output for each in commands)])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [[{"email": "ada@example.com"}], {"to": {"email": "ada@example.com"}}, '{"email": "ada@example.com"}'],
+    ids=["a list", "an object", "JSON text"],
+)
+def test_a_value_inside_another_shows_nowhere(shop, caplog, value):
+    checks = 'columns.v = { accepted_values = ["a"], on_failure = "%s" }'
+    shop.source('columns={"v": {"data_type": "json"}}', config='sensitive_columns = ["email"]', checks=checks % "fail")
+    with pytest.raises(AssertionFailedError) as refusal:
+        shop.run({"id": 1, "v": value})
+    shop.configure(checks % "quarantine", config='sensitive_columns = ["email"]')
+    shop.run()
+    assert len(shop.rejected()) == 1
+    ledger = shop.query("select * from _dlt_ops_runs"), shop.query("select * from _dlt_ops_checks")
+    assert "ada@" not in everything_shown(shop, caplog, refusal.value, ledger)
+
+
+def test_a_row_held_before_its_column_was_marked_is_masked(shop, caplog):
+    checks = 'on_failure = "quarantine"\ncolumns.email.max_length = 3'
+    shop.source(checks=checks)
+    shop.run({"id": 1, "email": "ada@example.com"})
+    caplog.clear()
+    assert "ada@" in everything_shown(shop, caplog)
+    shop.configure(checks, config='sensitive_columns = ["email"]')
+    shown = everything_shown(shop, caplog)
+    assert "ada@" not in shown and "longer than max_length 3" in shown
+
+
+def test_a_databases_error_does_not_quote_a_sensitive_value(shop, caplog):
+    shop.source(config='sensitive_columns = ["email"]')
+    shop.run({"email": "ada@example.com"})
+    shop.query("create unique index one_each on orders (email)")
+    with pytest.raises(DestinationError, match="ConstraintException") as refusal:
+        shop.run()
+    assert "ada@" not in everything_shown(shop, caplog, refusal.value, shop.query("select * from _dlt_ops_runs"))
+
+
+def test_a_secret_in_a_held_row_is_masked_and_the_row_still_replays_whole(shop, caplog, monkeypatch):
+    monkeypatch.setenv("SOURCES__TOKEN", "tok-3141592653")
+    shop.source(arguments="token=dlt.secrets.value", checks='on_failure = "quarantine"\ncolumns.url.max_length = 3')
+    shop.run({"id": 1, "url": "/next?key=tok-3141592653"})
+    redaction._secrets.clear()  # as in another process
+    shown = everything_shown(shop, caplog) + shop.cli("quarantine", "export", "-s", "shop").output
+    assert "tok-314" not in shown and "/next?key=***" in shown
+    shop.configure()
+    shop.run(trigger="replay")
+    assert shop.column("url") == ["/next?key=tok-3141592653"]

@@ -88,7 +88,7 @@ def metric(text):
 def test_each_rule_counts_the_rows_that_break_it(shop, rule, values, failed, outcome):
     shop.source(config=KEY)
     contract(shop, f"name: v, {rule}")
-    engine, batch = Engine("orders", declared(shop).plan.of("orders"), ""), Batch([{"v": value} for value in values])
+    engine, batch = Engine("orders", declared(shop).plan.of("orders")), Batch([{"v": value} for value in values])
     engine.settle(engine.examine(batch, batch, {}), {})
     findings = list(engine.findings(Load(len(values))))
     assert (sum(each.rows_failed for each in findings), {each.outcome for each in findings}) == (failed, {outcome})
@@ -162,8 +162,8 @@ def test_a_cursor_of_text_stays_text_under_a_timestamp_column(shop, initial):
     assert shop.column() == [2, 3, 4, 5]
 
     shop.configure(config=KEY)
-    with pytest.raises(AssertionFailedError, match="initial_value or stored value is of type str"):
-        shop.run(pa.Table.from_pylist(rows(7)))
+    shop.run(pa.Table.from_pylist(rows(7)))
+    assert shop.column() == [2, 3, 4, 5, 7]
 
 
 def test_arrow_tables_meet_the_contract_too(shop):

@@ -170,6 +170,7 @@ def test_odd_names_and_values_stay_text(anywhere):
         [["nan"], "float"],
         [["price"], "decimal"],
         [["blob"], "base64"],
+        [[], "page"],
     ]
     assert anywhere.column("violation", "_dlt_ops_checks") == [f"duplicate key Group 'By'={key!r}"]
 

@@ -1,6 +1,7 @@
 """The forms in which a resource can yield the same rows."""
 
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -10,7 +11,13 @@ def _arrow(rows):
     return [pa.table({name: [row.get(name) for row in rows] for name in names})]
 
 
-FORMS = {"rows": list, "list": lambda rows: [rows], "arrow": _arrow, "pandas": lambda rows: [pd.DataFrame(rows)]}
+FORMS = {
+    "rows": list,
+    "list": lambda rows: [rows],
+    "arrow": _arrow,
+    "pandas": lambda rows: [pd.DataFrame(rows)],
+    "polars": lambda rows: [pl.from_arrow(*_arrow(rows))],
+}
 """Each turns rows into the items to yield."""
 
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)

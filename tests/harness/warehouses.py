@@ -1,7 +1,7 @@
 """The destinations under test, each read through its own driver rather than through the product."""
 
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import duckdb
 
@@ -20,7 +20,15 @@ class Warehouse:
 
     def query(self, sql):
         """The rows of a statement, as tuples. Unqualified table names resolve in the dataset."""
+        with self.session() as query:
+            return query(sql)
+
+    def session(self):
+        """A context with a function like `query`, on one connection."""
         raise NotImplementedError
+
+    def drop(self):
+        """Free what the dataset takes up on a server."""
 
     def tables(self):
         rows = self.query(f"select table_name from information_schema.tables where table_schema = '{self.dataset}'")
@@ -43,10 +51,11 @@ class DuckDB(Warehouse):
         self.config = ""
         self.secrets = f'[destination.duckdb]\ncredentials = "{file}"\n'
 
-    def query(self, sql):
+    @contextmanager
+    def session(self):
         with duckdb.connect(self.file) as connection:
             connection.execute(f"create schema if not exists {self.dataset}; use {self.dataset}; set timezone = 'UTC'")
-            return connection.execute(sql).fetchall()
+            yield lambda sql: connection.execute(sql).fetchall()
 
 
 class Postgres(Warehouse):
@@ -57,10 +66,13 @@ class Postgres(Warehouse):
         self.url = url
         self.secrets = f'[destination.postgres]\ncredentials = "{url}"\n'
 
-    def query(self, sql):
+    def drop(self):
+        self.query(f"drop schema if exists {self.dataset}, {self.dataset}_staging_shop cascade")
+
+    @contextmanager
+    def session(self):
         import psycopg
 
         options = f"-csearch_path={self.dataset} -ctimezone=UTC"
         with closing(psycopg.connect(self.url, autocommit=True, options=options)) as connection:
-            cursor = connection.execute(sql)
-            return cursor.fetchall() if cursor.description else []
+            yield lambda sql: cursor.fetchall() if (cursor := connection.execute(sql)).description else []

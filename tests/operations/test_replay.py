@@ -51,7 +51,7 @@ def test_rows_that_now_pass_load_once_and_the_cursor_stays(anywhere, hints):
     assert len(anywhere.rejected()) == 3
 
     anywhere.configure(at_most(50))
-    assert anywhere.run([*rows, order(5, Decimal(1), day=2, lines=[1])]).rows == 2
+    assert anywhere.run([*rows, order(5, Decimal(1), day=2, lines=[1])]).rows == 1
     assert (anywhere.column(), len(anywhere.column("value", "orders__lines"))) == ([1, 2, 3, 5], 4)
     assert anywhere.runs("trigger_source") == ["cli", "replay", "replay", "cli"]
 
@@ -211,7 +211,7 @@ def test_the_later_load_wins_a_tie_of_cursors_and_a_row_without_one_stays_held(s
     shop.run([order(1, 30, orderId=1), order(2, 1, orderId=2), {**order(3, 1, orderId=3), "at": None}])
     shop.run([order(1, 5, orderId=1)])
     shop.configure()
-    assert (replay(shop), shop.column("amount")) == ((0, 2), [1, 5])
+    assert (replay(shop), shop.column("amount")) == ((0, 1), [1, 5])
 
 
 def test_a_replay_does_not_bring_back_a_deleted_row(shop):
@@ -219,7 +219,7 @@ def test_a_replay_does_not_bring_back_a_deleted_row(shop):
     shop.run([order(1, 1, gone=False), order(2, 20, gone=False)])
     shop.run([order(2, 1, day=5, gone=True)])
     shop.configure()
-    assert (replay(shop), shop.column()) == ((0, 1), [1])
+    assert (replay(shop), shop.column()) == ((0, 0), [1])
 
 
 @pytest.mark.parametrize("first", [1, 99], ids=["into its table", "before its table"])

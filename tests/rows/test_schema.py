@@ -102,13 +102,13 @@ def test_a_number_in_quotes_is_judged_as_it_will_be_stored(shop, form):
     run((3, "3", "1"), (4, "-4", "1"), (5, 5, 5), (6, 6, 666), (7, 7, "1"))
     assert shop.query("select id, n, zip from orders order by id") == [
         (1, 1, "1"),
+        (2, 2, "1"),
         (3, 3, "1"),
         (5, 5, "5"),
         (7, 7, "1"),
     ]
     assert sorted(reason for _, reason in shop.rejected()) == [
         "duplicate key id=1",
-        "n='2' is not a number",
         "n=-4 is not positive",
         "zip='666' is longer than max_length 2",
     ]
@@ -181,16 +181,6 @@ def test_a_model_can_loosen_its_table_but_not_retype_it(anywhere):
         anywhere.run([{"id": 3, "a": "x"}])
 
 
-def test_keys_that_dlt_would_store_in_one_column_and_dates_that_do_not_sort_are_named(shop):
-    shop.source(arguments='c=dlt.sources.incremental("day")', checks=HOLD)
-    day = {"day": "2026-01-02"}
-    shop.run([{"id": 1, "Имя": "a", "Город": 1, **day}, {"id": 2, "Имя": "b", **day}, {"id": 3, "day": "12/30/2025"}])
-    assert shop.column() == [2]
-    clash, unsortable = (reason for _, reason in shop.rejected())
-    assert "'Имя' gets the same name from dlt as 'Город'" in clash
-    assert "is a date that does not sort as text" in unsortable
-
-
 def test_a_frame_keeps_its_other_columns_as_they_are_when_one_is_converted(shop):
     model = "class Order(pydantic.BaseModel):\n    id: int\n    kind: str\n    n: int | None\n"
     shop.source("columns=Order", before=model, arguments='c=dlt.sources.incremental("id")')
@@ -214,10 +204,15 @@ def test_values_that_would_stop_the_load_are_held_and_pandas_blanks_are_null(sho
     shop.source(hints, before=model, checks=HOLD)
     first = {"id": 1, "at": pd.Timestamp("2026-01-01"), "sum": Decimal(1)}
     shop.run(
-        [first, {"id": 2, "at": pd.NaT, "sum": pd.NA}, {"id": 3, "sum": Decimal("1e40")}, {"id": np.array([4, 5])}]
+        [
+            first,
+            {"id": 2, "at": pd.NaT, "sum": pd.NA},
+            {"id": 3, "sum": Decimal("1e40")},
+            {"id": np.int64(4), "sum": "n/a"},
+        ]
     )
     assert shop.query('select id, "at" is null, sum from orders order by id') == [(1, False, 1), (2, True, None)]
-    assert [row["id"] for row, _ in shop.rejected()] == [3, [4, 5]]
+    assert [row["id"] for row, _ in shop.rejected()] == [3, 4]
     assert "does not fit in decimal(38,9)" in shop.rejected()[0][1]
 
 

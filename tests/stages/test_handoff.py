@@ -40,7 +40,7 @@ def test_a_worker_that_lacks_the_folder_names_handoff_url(shop, tmp_path, monkey
 @pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_bytes(b"")], ids=["missing", "cut short"])
 def test_an_incomplete_folder_loads_nothing(shop, state_home, damage):
     run = shop.advance(preflight, extract, gate)
-    damage(next(state_home.rglob("new_jobs/orders.*")))
+    damage(next(state_home.rglob("orders.*.parquet")))
     with pytest.raises(StaleRunError, match=r"is incomplete: .*orders"):
         shop.advance(load, run=run)
     assert shop.column() == []

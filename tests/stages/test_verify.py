@@ -90,7 +90,7 @@ def test_alerts_quote_no_row_and_the_command_fails(shop, caplog):
     failure, warning = [each.getMessage() for each in caplog.records if each.name == "dlt_ops_provider.alerts"]
     assert "verify failed, after the rows had landed" in failure
     assert "'cast' failed on shop.orders: the query could not run" in failure
-    assert "'last' warn on shop.orders: the query's result is not 'z'" in warning
+    assert "'last' warn on shop.orders: the query returned ***, expected 'z'" in warning
     assert "ada@" not in failure + warning
 
 

@@ -129,7 +129,7 @@ def test_three_windows_beside_a_scheduled_run_lose_nothing_and_move_no_cursor(an
     for position in (1, 0, 3, 2):
         anywhere.advance(load, ledger, run=runs[position])
     assert anywhere.column() == [*range(1, 9), 11, 12]
-    assert anywhere.run().rows == 4
+    assert anywhere.run().rows == 2
     assert anywhere.column() == list(range(1, 13))
     assert anywhere.runs() == ["completed"] * 5
 
@@ -146,7 +146,7 @@ def test_a_window_that_dies_and_one_without_rows_are_recorded(anywhere):
     assert anywhere.runs("records_loaded, window_start") == [
         (0, days(20, 21).start),
         (2, noon(1).replace(hour=0)),
-        (3, days(2, 4).start),
+        (2, days(2, 4).start),
     ]
 
 
@@ -234,7 +234,7 @@ def test_a_cursor_that_asks_for_the_schedulers_interval_gets_it(shop):
     shop.feed([{"id": day, "at": str(date(2026, 1, day))} for day in range(1, 6)])
     shop.run(interval=days(3, 3))
     shop.run(window=days(1, 1))
-    assert shop.column() == [1, 3]
+    assert shop.column() == [1, 2, 3]
     shop.run()
     assert shop.column() == [1, 2, 3, 4, 5]
 

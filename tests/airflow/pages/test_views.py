@@ -68,7 +68,7 @@ def test_quarantined_rows_are_filtered_paged_and_marked_as_replayed(anywhere):
 
 def test_stored_text_never_becomes_markup(views, shop):
     shop.source(checks=QUARANTINE)
-    run = shop.run([{"id": 1, "note": MARKUP, MARKUP: "\ud800"}], dag_id="dlt_shop", dag_run_id=MARKUP)
+    run = shop.run([{"id": -1, "note": MARKUP, MARKUP: "\ud800"}], dag_id="dlt_shop", dag_run_id=MARKUP)
     quoted = MARKUP.replace("'", "''")
     shop.query(f"update _dlt_ops_runs set error_summary = '{quoted}', trigger_source = '{quoted}'")
     shop.query(f"update _dlt_ops_checks set check_name = '{quoted}', outcome = '{quoted}'")

@@ -1,0 +1,38 @@
+"""dlt works out the same facts about type hints some 14,000 times in a run, which is a quarter of a small one."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from dlt.common import validation
+from dlt.common.configuration import resolve
+from dlt.common.configuration.providers import environ
+
+# Each of these modules calls the function in one way only, so its answer depends on the hint alone.
+_ASKED = (
+    (resolve, "is_secret_hint"),
+    (resolve, "extract_inner_hint"),
+    (environ, "is_secret_hint"),
+    (validation, "get_type_hints"),
+)
+_MOST_HINTS = 4096
+
+
+@cache
+def remember_hints() -> None:
+    """Have dlt keep the answers."""
+    for module, name in _ASKED:
+        setattr(module, name, _remembering(getattr(module, name)))
+
+
+def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    known: dict[int, tuple[Any, Any]] = {}  # by identity, as not every hint has a hash
+
+    def ask(hint: Any, *arguments: Any, **options: Any) -> Any:
+        if (found := known.get(id(hint))) is None:
+            if len(known) > _MOST_HINTS:
+                known.clear()
+            found = known[id(hint)] = hint, function(hint, *arguments, **options)
+        return found[1]
+
+    return ask

@@ -1,0 +1,218 @@
+"""Takes a real project and the model through the same steps, and compares them after each."""
+
+import shutil
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from dlt_ops_provider.errors import AssertionFailedError, DestinationError, SourceError, WindowError
+from dlt_ops_provider.project.window import Window
+from dlt_ops_provider.stages import extract, gate, ledger, preflight
+from tests.harness.faults import dying_before_commit
+from tests.harness.forms import FORMS
+from tests.harness.projects import Workshop
+from tests.histories import project
+from tests.histories.model import FAR, FIRST, STOCK, Outcome, Setup, Tables, Upstream
+
+FLAWS, CHOICES = st.sampled_from([0, 1, 0, 2]), st.integers(0, 5)
+EDIT = st.one_of(
+    st.tuples(st.just("insert"), FLAWS, st.sampled_from([0, 0, 0, -1, -3, FAR])),
+    st.tuples(st.just("update"), CHOICES, FLAWS),
+    st.tuples(st.just("delete"), CHOICES),
+)
+EDITS = st.lists(st.tuples(st.booleans(), EDIT), min_size=1, max_size=3)
+"""Changes upstream, each on the same day as the one before it or on the next."""
+DIES = st.sampled_from([False] * 5 + [True])
+CHANGEABLE = [mode for mode in project.MODES if mode != "scd2"]
+
+
+@st.composite
+def setups(draw):
+    mode = draw(st.sampled_from(list(project.MODES)))
+    cursor = draw(st.sampled_from(["day"] if mode in ("append", "keyless") else ["day", "day", None]))
+    return Setup(
+        mode=mode,
+        cursor=cursor,
+        spelling=draw(st.sampled_from(list(project.SPELLINGS))),
+        lag=draw(st.booleans()),
+        form=draw(st.sampled_from(["rows", "list", *FORMS])),
+        notes=draw(st.sampled_from([None, "merge", "append" if cursor else "merge"])),
+        shared=mode in ("replace", "scd2") and not cursor and draw(st.booleans()),
+    )
+
+
+class History(RuleBasedStateMachine):
+    """`warehouse_in(folder)` gives each history an empty dataset."""
+
+    def __init__(self, warehouse_in, tally=None):
+        super().__init__()
+        self.folder, self.tally = Path(tempfile.mkdtemp()), Counter() if tally is None else tally
+        self.shop = Workshop(self.folder / "project", warehouse_in(self.folder))
+        self.upstream, self.tables = Upstream(), Tables()
+        self.furthest = {}
+        """By resource and cursor, the highest value that an ordinary run has loaded or found loaded."""
+        self.steps = []
+
+    def teardown(self):
+        self.tally["histories"] += bool(self.steps)
+        self.shop.warehouse.drop()
+        shutil.rmtree(self.folder)
+
+    @initialize(setup=setups(), flaws=st.lists(FLAWS, min_size=2, max_size=4))
+    def begin(self, setup, flaws):
+        self.setup = setup
+        self.tally[setup.mode] += 1
+        for number, flaw in enumerate(flaws):
+            self.upstream.today += number % 2
+            self.upstream.insert(flaw)
+        self.run([], (), dies=False)
+
+    @rule(worst=st.integers(0, 2), policy=st.sampled_from(["quarantine", "quarantine", "fail"]))
+    def tighten_or_relax(self, worst, policy):
+        self.setup = replace(self.setup, worst=worst, policy=policy)
+
+    @rule(edits=EDITS, dies=DIES)
+    def run_everything(self, edits, dies):
+        self.run(edits, (), dies)
+
+    @rule(edits=EDITS, first=st.booleans())
+    def run_one_resource(self, edits, first):
+        self.run(edits, (self.setup.name if first else "stock",), dies=False)
+
+    @rule(
+        edits=EDITS, change=st.sampled_from(["name", "key", "cursor", "mode", "mode"]), mode=st.sampled_from(CHANGEABLE)
+    )
+    def change_the_resource_and_run(self, edits, change, mode):
+        setup = self.setup
+        if change == "name":
+            self.setup = replace(setup, name=f"{setup.name}x")
+        elif change == "key":
+            self.setup = replace(setup, key="code" if setup.key == "id" else "id")
+        elif change == "cursor" and setup.cursor and setup.mode != "scope":
+            self.setup = replace(setup, cursor="v" if setup.cursor == "day" else "day")
+        elif change == "mode" and self._may_become(mode):
+            self.setup = replace(setup, mode=mode)
+        self.tally[f"changes of {change}"] += self.setup != setup
+        self.run(edits, (), dies=False)
+
+    @precondition(lambda self: self.setup.cursor)
+    @rule(edits=EDITS, start=st.integers(-3, 3), days=st.integers(1, 6), dies=DIES)
+    def backfill(self, edits, start, days, dies):
+        self._edit(edits)
+        read = [row for row in self.upstream.offered(self.setup) if start <= row.day < start + days]
+        outcome = self.tables.load(self.setup, read, is_whole=False, feeds=self.setup.notes)
+        outcome.after = replace(outcome.after, outlived=self.tables.outlived - set(read))
+        window = Window(start=project.moment(start), end=project.moment(start + days))
+        self._step("backfills", lambda: outcome, dies, trigger="backfill", window=window)
+
+    @precondition(lambda self: self.tables.held)
+    @rule(worst=st.sampled_from([2, 1, 2, 0]), dies=DIES)
+    def replay(self, worst, dies):
+        self.setup = replace(self.setup, worst=worst)
+        self._step("replays", lambda: self.tables.replay(self.setup), dies, trigger="replay")
+
+    @rule(edits=EDITS, stages=st.integers(0, 3))
+    def fail(self, edits, stages):
+        """The source raises after its last row, or the run is given up after one of its first stages."""
+        self._edit(edits)
+        self._prepare(RuntimeError("down") if not stages else None)
+        self.steps.append(("fail", stages, self.setup))
+        try:
+            run = self.shop.advance(*(preflight.preflight, extract.extract, gate.gate)[:stages]) if stages else None
+        except AssertionFailedError:
+            return
+        if run:
+            self.shop.advance(ledger.ledger, run=run)
+        else:
+            with pytest.raises(SourceError):
+                self.shop.run()
+        self.tally["failures"] += 1
+        self._compare(Outcome(self.tables))
+
+    def run(self, edits, resources, dies):
+        self._edit(edits)
+        setup = self.setup
+
+        def expected():
+            if resources == ("stock",) and not setup.shared:
+                return Outcome(self.tables)
+            read = self.upstream.offered(setup) + [STOCK] * setup.shared
+            start = project.start_given(self.shop, setup) if setup.cursor else FIRST
+            if setup.cursor:
+                furthest = self.furthest.get((setup.name, setup.cursor), FIRST)
+                assert start <= max(FIRST, furthest - setup.lag_days), "the cursor is ahead of the rows that loaded"
+                read = [row for row in read if getattr(row, setup.cursor) >= start]
+            feeds = setup.notes and (setup.cursor or not resources)
+            return self.tables.load(setup, read, is_whole=start == FIRST, feeds=feeds)
+
+        if self._step("runs", expected, dies, resources=resources) and setup.cursor and resources != ("stock",):
+            passed = [getattr(row, setup.cursor) for row in self.upstream.offered(setup) if row.flaw <= setup.worst]
+            passed.append(self.furthest.get((setup.name, setup.cursor), FIRST))
+            self.furthest[setup.name, setup.cursor] = max(value for value in passed if value != FAR)
+
+    def _may_become(self, mode):
+        setup = self.setup
+        if mode in ("append", "keyless") and (not setup.cursor or self.upstream.has_ties):
+            return False
+        return setup.mode != "scd2" and not setup.shared and not (mode == "scope" and setup.cursor == "v")
+
+    def _edit(self, edits):
+        upstream = self.upstream
+        for next_day, (kind, *arguments) in edits:
+            upstream.today += next_day or (self.setup.appends and kind != "insert")
+            if kind == "insert":
+                flaw, offset = arguments
+                is_far = offset == FAR and self.setup.spelling != "digits"
+                upstream.insert(flaw, FAR if is_far else upstream.today + min(offset, 0))
+            else:
+                getattr(upstream, kind)(*arguments)
+
+    def _prepare(self, error=None):
+        project.write(self.shop, self.setup)
+        self.shop.feed(*project.items(self.setup, self.upstream.offered(self.setup)), *filter(None, [error]))
+
+    def _step(self, kind, expected, dies, **record):
+        """Run, after a first try that dies before its commit. False if the run was refused."""
+        self._prepare()
+        self.steps.append((kind, dies, record, self.setup, self.upstream.offered(self.setup)))
+        self.tally[kind] += 1
+        setup, refusal = self.setup, None
+        try:
+            if dies:
+                with dying_before_commit(), pytest.raises(DestinationError, match="died before the commit"):
+                    self.shop.run(**record)
+                self.tally["loads that died"] += 1
+            run = self.shop.run(**record)
+        except (AssertionFailedError, WindowError) as error:
+            refusal = error
+        if isinstance(refusal, WindowError):
+            assert not setup.takes_windows or "without a primary key" in str(refusal), refusal
+        elif refusal:
+            assert expected().may_fail, refusal
+        if refusal:
+            self.tally["refusals"] += 1
+            self._compare(Outcome(self.tables))
+            return False
+        outcome = expected()
+        assert not outcome.must_fail, "a flawed row did not fail the run"
+        assert setup.takes_windows or "window" not in record
+        status, extracted, loaded, rejected, skipped = self._compare(outcome)["runs"][run.run_id]
+        assert (status, loaded, extracted) == ("completed", run.rows, loaded + rejected + skipped)
+        assert outcome.loaded in (None, run.rows_by_resource.get(setup.name, 0)), f"loaded {run.rows_by_resource}"
+        return True
+
+    def _compare(self, outcome):
+        after, versions, found = outcome.after, self.upstream.versions, project.read(self.shop, self.setup)
+        for name in ("rows", "retired"):
+            wanted = [(row.v, row.lines if self.setup.has_children else []) for row in getattr(after, name)]
+            assert found[name] == wanted, f"{name} are {found[name]}, and should be {wanted}"
+        assert found["notes"] == sorted(after.notes), f"notes are {found['notes']}, and should be {sorted(after.notes)}"
+        held = frozenset((name, versions[v]) for name, v in found["held"])
+        assert {row.id for _, row in held ^ after.held} <= outcome.unsure, f"held {set(held)}, not {set(after.held)}"
+        self.tables = replace(after, held=held)
+        return found

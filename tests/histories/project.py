@@ -1,0 +1,130 @@
+"""The model's setup as a project on disk, and the destination's tables in the model's terms."""
+
+import json
+import pickle
+from datetime import UTC, date, datetime, timedelta, timezone
+
+from tests.harness.forms import FORMS
+from tests.histories.model import FIRST, STOCK
+
+START = datetime(2026, 3, 1, tzinfo=UTC)
+SOURCE = """
+import datetime
+
+
+@dlt.resource(name={name!r}, table_name="orders", {hints})
+def orders({arguments}):
+    Path(__file__).with_suffix(".start").write_bytes(pickle.dumps({start}))
+    yield from fed()
+
+
+@dlt.resource({stock_hints})
+def stock():
+    yield from pickle.loads(Path(__file__).with_suffix(".stock").read_bytes())
+
+
+@dlt.transformer(data_from=orders, {notes_hints})
+def notes(item):
+    yield [{{"v": int(str(v))}} for v in {versions}]
+
+
+@dlt.source(name="shop")
+def shop_source():
+    return orders, stock, {notes}
+"""
+MODES = {
+    "append": "primary_key={key!r}",
+    "keyless": "write_disposition='append'",
+    "merge": "write_disposition='merge', primary_key={key!r}",
+    "scope": "write_disposition='merge', primary_key={key!r}, merge_key='day'",
+    "upsert": "write_disposition={{'disposition': 'merge', 'strategy': 'upsert'}}, primary_key={key!r}",
+    "scd2": "write_disposition={{'disposition': 'merge', 'strategy': 'scd2'}}, primary_key={key!r}",
+    "hard_delete": "write_disposition='merge', primary_key={key!r}",
+    "replace": "write_disposition='replace', primary_key={key!r}",
+}
+
+
+def moment(day):
+    return START + timedelta(days=day)
+
+
+SPELLINGS = {
+    "datetime": moment,
+    "date": lambda day: moment(day).date(),
+    "seconds": lambda day: int(moment(day).timestamp()),
+    "iso": lambda day: moment(day).astimezone(timezone(timedelta(hours=(13, -12)[day % 2]))).isoformat(),
+    "digits": lambda day: str(day + 8),
+}
+
+
+def write(shop, setup):
+    columns = {"flaw": {"data_type": "bigint"}, "gone": {"data_type": "bool"}}
+    if setup.mode == "hard_delete":
+        columns["gone"]["hard_delete"] = True
+    hints = f"{MODES[setup.mode].format(key=setup.key)}, columns={columns}"
+    first = SPELLINGS[setup.spelling](FIRST) if setup.cursor == "day" else FIRST
+    lag = setup.lag_days * (1 if setup.spelling == "date" else 86400) or None
+    code = SOURCE.format(
+        name=setup.name,
+        hints=hints,
+        arguments=f"c=dlt.sources.incremental({setup.cursor!r}, {first!r}, lag={lag})" if setup.cursor else "",
+        start="c.start_value" if setup.cursor else None,
+        stock_hints=f"table_name='orders', {hints}" if setup.shared else "write_disposition='replace'",
+        notes_hints="write_disposition='merge', primary_key='v'" if setup.notes == "merge" else "",
+        versions={"rows": "[item['v']]", "list": "[row['v'] for row in item]"}.get(setup.form, "item['v']"),
+        notes="notes" if setup.notes else "",
+    )
+    units = f'cursor_units = {{ {setup.name} = "seconds" }}' * ((setup.cursor, setup.spelling) == ("day", "seconds"))
+    checks = f'on_failure = "{setup.policy}"\ncolumns.flaw = {{ not_null = true, max = {setup.worst} }}'
+    shop.source(code=code, config=f"{units}\n[sources.shop.dlt_ops.assertions.{setup.name}]\n{checks}")
+    (shop.root / "sales/source/shop.stock").write_bytes(pickle.dumps(items(setup, [STOCK])))
+
+
+def items(setup, versions):
+    rows = []
+    for each in versions:
+        row = {"id": each.id, "code": f"c{each.id}", "v": each.v, "day": SPELLINGS[setup.spelling](each.day)}
+        row |= {"gone": True} if each.gone else {"gone": False, "flaw": each.flaw}
+        rows.append(row | ({"lines": [{"n": n} for n in each.lines]} if setup.has_children and not each.gone else {}))
+    return FORMS[setup.form](rows) if rows else []
+
+
+def start_given(shop, setup):
+    """The day, or the `v`, from which the latest run told the source to read."""
+    value = pickle.loads((shop.root / "sales/source/shop.start").read_bytes())
+    if setup.cursor != "day":
+        return value
+    if setup.spelling == "digits":
+        return int(value) - 8
+    if isinstance(value, str | int):
+        value = datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
+    return (
+        (value - START).days
+        if isinstance(value, datetime)
+        else (date.fromordinal(value.toordinal()) - START.date()).days
+    )
+
+
+def read(shop, setup):
+    """Each row's `v` with its lines, the notes, the held versions, and the ledger."""
+    with shop.warehouse.session() as query:
+        where = f"table_schema = '{shop.warehouse.dataset}'"
+        tables = {name for (name,) in query(f"select table_name from information_schema.tables where {where}")}
+
+        def select(columns, table, rest=""):
+            return query(f"select {columns} from {table} {rest}") if table in tables else []
+
+        lines = select("_dlt_parent_id, n", "orders__lines", "order by n")
+        row_id = "_dlt_id" if setup.has_children else "null"
+        rows = select(f"v, {row_id}, {'_dlt_valid_to is null' if setup.mode == 'scd2' else 'true'}", "orders")
+        assert {parent for parent, _ in lines} <= {own for _, own, _ in rows}, "children without a parent"
+        described = sorted((v, [n for parent, n in lines if parent == own], active) for v, own, active in rows)
+        held = select("resource_name, row_json", "_dlt_rejected", "where replayed_at is null")
+        counts = "status, records_extracted, records_loaded, records_rejected, records_skipped"
+        return {
+            "rows": [(v, children) for v, children, active in described if active],
+            "retired": [(v, children) for v, children, active in described if not active],
+            "notes": sorted(v for (v,) in select("v", "notes")),
+            "held": {(name, json.loads(row)["v"]) for name, row in held},
+            "runs": {run_id: tuple(rest) for run_id, *rest in select(f"run_id, {counts}", "_dlt_ops_runs")},
+        }
