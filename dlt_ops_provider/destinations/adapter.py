@@ -120,6 +120,10 @@ class DestinationAdapter(ABC):
                 del column["data_type"]
         return found
 
+    def table_names(self) -> set[str] | None:
+        """All tables of the dataset, or None where that cannot be told at once."""
+        return None
+
     def columns_of(self, tables: Iterable[str]) -> dict[str, set[str]]:
         """Their names alone, in lower case."""
         return {table: {name.lower() for name in columns} for table, columns in self.live_columns(tables).items()}

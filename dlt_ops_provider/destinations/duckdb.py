@@ -10,7 +10,7 @@ from dlt.common.schema.typing import TTableSchemaColumns
 from dlt.destinations.exceptions import DatabaseException, DestinationConnectionError
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.live import from_information_schema
+from dlt_ops_provider.destinations.live import from_information_schema, names_in_information_schema
 from dlt_ops_provider.errors import DestinationBusyError
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,9 @@ class DuckDBAdapter(DestinationAdapter):
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
         return from_information_schema(self, tables)
+
+    def table_names(self) -> set[str]:
+        return names_in_information_schema(self)
 
     def instant(self, text: str) -> str:
         return f"TRY_CAST({text} AS TIMESTAMPTZ)"

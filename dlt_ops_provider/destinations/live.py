@@ -48,6 +48,13 @@ def from_information_schema(adapter: DestinationAdapter, tables: Iterable[str]) 
     return dict(found)
 
 
+def names_in_information_schema(adapter: DestinationAdapter) -> set[str]:
+    query = "SELECT table_name FROM information_schema.tables WHERE table_catalog = current_database()"
+    return {
+        name for (name,) in adapter.execute(f"{query} AND table_schema = %s", adapter.client.sql_client.dataset_name)
+    }
+
+
 def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
     """Without a `data_type` for a type that dlt lacks, such as `uuid`. The destination converts what it is sent."""
     column = _TYPES.get(name.lower() if "[" in name else name.lower().partition("(")[0], {})

@@ -10,7 +10,7 @@ from dlt.destinations.job_client_impl import SqlJobClientBase
 from dlt.destinations.sql_client import SqlClientBase
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.live import from_information_schema
+from dlt_ops_provider.destinations.live import from_information_schema, names_in_information_schema
 from dlt_ops_provider.dlt_bridge.postgres import load_parquet_with
 from dlt_ops_provider.errors import ConnectionLostError, DestinationBusyError
 
@@ -71,6 +71,9 @@ class PostgresAdapter(DestinationAdapter):
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
         return from_information_schema(self, tables)
+
+    def table_names(self) -> set[str]:
+        return names_in_information_schema(self)
 
     def address(self) -> tuple[str, str]:
         server: Any = self.client.config.credentials

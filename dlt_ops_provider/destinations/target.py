@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +120,21 @@ class LiveTables:
         self._known: dict[str, TTableSchemaColumns] = {}
 
     def __call__(self, table: str) -> TTableSchemaColumns:
+        if table not in self._known and (table.lower().startswith("_dlt_") or not self._may_exist(table)):
+            return {}
         self.read([table])
         return self._known[table]
+
+    def _may_exist(self, table: str) -> bool:
+        """Rows can name hundreds of new tables, which are not worth a connection each."""
+        return self._names is None or table in self._names
+
+    @cached_property
+    def _names(self) -> set[str] | None:
+        if not self._target.adapter or self._target.is_absent:
+            return set()
+        with self._target.connected():
+            return self._target.adapter.table_names()
 
     def read(self, tables: Iterable[str]) -> None:
         """Ask for several at once."""

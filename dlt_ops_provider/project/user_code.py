@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -102,4 +103,4 @@ def _lives_in(root: Path, name: str, module: ModuleType) -> bool:
         return False
     spec = getattr(module, "__spec__", None)
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return str(root / name) in places or str(root / f"{name}.py") in places
+    return f"{root}{os.sep}{name}" in places or f"{root}{os.sep}{name}.py" in places

@@ -16,7 +16,8 @@ from dlt_ops_provider.tables.names import FIELD, Names, Path
 from dlt_ops_provider.tables.types import TYPE_HINTS, ColumnType, Storage, holds
 from dlt_ops_provider.tables.values import Cause
 
-MOST_NESTED_TABLES = 1000
+MOST_NESTED_TABLES = 300
+"""dlt's load takes time by the cube of their number."""
 ALSO = "x-dlt-ops-also"
 """On the hint for a union: the type that dlt gives it, which a table that exists may keep."""
 
@@ -134,8 +135,7 @@ class Layout:
 
     def attach(self) -> None:
         """Make the table part of the schema, as one that has rows."""
-        if self.name not in self.layouts.schema.tables:
-            self.layouts.schema.update_table(self.table, normalize_identifiers=False)
+        self.layouts.schema.tables.setdefault(self.name, self.table)
         normalizer: Any = self.table.setdefault("x-normalizer", {})
         normalizer.pop("evolve-columns-once", None)
         normalizer["seen-data"] = True

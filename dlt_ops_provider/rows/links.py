@@ -96,11 +96,13 @@ def _commit(columns: Columns, table: Any, own: Mapping[str, Any]) -> Any:
             table = table.drop_columns(name)
     for name in layout.wider.keys() & set(table.column_names):
         layout.wider[name] = still_wider(layout, layout.wider[name], table[name])
+    has_ids = layout.layouts.own("_dlt_id") in own
     for name in own:
         if not layout.columns.get(name, {}).get("data_type"):
             kind = arrow_column(table[name].type, layout.layouts.storage.capabilities)
             hints: Any = {key: hint for key, hint in kind.items() if key in TYPE_HINTS}
-            layout.add(name, hints)
+            # Plain dlt gives no load id to a table of Arrow rows, and must be able to carry on with it.
+            layout.add(name, hints | ({} if has_ids else {"nullable": True}))
     for name, found in columns.fields.items():
         if name not in layout.columns and found.is_empty:
             layout.add(name, {})

@@ -39,7 +39,7 @@ from dlt_ops_provider.stages.scope import Scope
 from dlt_ops_provider.stages.source import checked_source
 from dlt_ops_provider.stages.stage import refuse_if_overtaken, stage
 from dlt_ops_provider.store import Store
-from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.declared import forget_withdrawn, tables_of
 from dlt_ops_provider.tables.load import by_resource, by_table
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         plan = (
             row_by_row(declared.plan, [each.name for each in source.resources.extracted]) if replay else declared.plan
         )
-        scope = Scope(ctx.source, run, source, target, _without_missing(target, stored, live))
+        scope = Scope(ctx.source, run, source, target, _as_of_now(target, source, stored, live))
         if run.window:
             _detach_from_state(target, source)
         package = Package(ctx.source, run.run_id, folder, target.storage, live, _rows_in_a_file())
@@ -145,9 +145,12 @@ def _restore(
     return stored, live, past
 
 
-def _without_missing(target: Target, stored: Schema | None, live: LiveTables) -> Schema | None:
-    if stored and target.adapter:
-        forget_missing(stored, live)
+def _as_of_now(target: Target, source: DltSource, stored: Schema | None, live: LiveTables) -> Schema | None:
+    """The stored schema, less what the destination lacks and what the source has withdrawn."""
+    if stored:
+        if target.adapter:
+            forget_missing(stored, live)
+        forget_withdrawn(stored, source)
         use_schema(target.pipeline, stored)
     return stored
 

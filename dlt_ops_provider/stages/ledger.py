@@ -31,7 +31,7 @@ def ledger(ctx: SourceContext, run: Run) -> Run:
     with suppress(DltOpsError):  # the reason why it cannot be read is what failed the run
         manifest = Handoff(ctx).manifest(run) if run.load_id else None
     try:
-        if run.destination and run.dataset and adapter_type(run.destination, ctx.registry):
+        if not run.recorded and run.destination and run.dataset and adapter_type(run.destination, ctx.registry):
             run = _record(ctx, run, manifest)
     finally:  # a destination that is down is the very thing to alert about
         if ctx.host.first_time(f"alerted-{run.run_id}-{run.load_id}-{run.landed}{_verify_outcome(run)}"):

@@ -33,15 +33,16 @@ def load(ctx: SourceContext, run: Run) -> Run:
         before_sleep=before_sleep_log(log, logging.WARNING),
         reraise=True,
     )
-    landing = retrying(_attempt, ctx, run, run.load_id)
+    landing, recorded = retrying(_attempt, ctx, run, run.load_id)
     if run.interruption:
         raise PartialLoadError(run.interruption)
     if landing:
         run = run.replace(rows_by_resource=landing.rows, rows_by_table=landing.tables, skipped=landing.skipped)
-    return run.replace(landed=True)
+    return run.replace(landed=True, recorded=recorded and not run.verifies)
 
 
-def _attempt(ctx: SourceContext, run: Run, load_id: str) -> Landing | None:
+def _attempt(ctx: SourceContext, run: Run, load_id: str) -> tuple[Landing | None, bool]:
+    """What landed, and whether the ledger is known to say so."""
     hide_rows = bool(Sensitive.of(ctx.project, ctx.source))
     with ctx.open_target(run.dataset) as target, _quiet_dlt(hide_rows), target.connected(hide_rows=hide_rows):
         if not target.adapter:
@@ -49,7 +50,7 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> Landing | None:
                 refuse_if_overtaken(ctx, target, run)
                 with _fetched(ctx, run, target) as package:
                     package.load()
-            return None
+            return None, False
 
         store = Store(target.adapter, ctx.source)
         with target.adapter.lock(ctx.name):
@@ -57,7 +58,7 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> Landing | None:
             if store.pending.has_landed(load_id):
                 log.info("Load %s has already landed", load_id)
                 row = store.ledger.run(run.run_id)
-                return row.landed if row and row.landing else None
+                return row.landed if row and row.landing else None, False
             refuse_if_overtaken(ctx, target, run)
             store.ledger.resume(run.run_id)
             rivals = [] if run.window else store.ledger.runs(status="running")
@@ -72,7 +73,8 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> Landing | None:
                 for row in rivals:
                     if row.run_id != run.run_id and not row.window_end and row.state == RunState.RUNNING:
                         store.ledger.fail(row.run_id, f"the run died or was overtaken: run {run.run_id} loaded first")
-            return landing
+                return landing, True
+            return landing, False
 
 
 @contextmanager

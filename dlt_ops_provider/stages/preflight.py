@@ -18,7 +18,7 @@ from dlt_ops_provider.stages.source import checked_source, checks_due
 from dlt_ops_provider.stages.stage import stage
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.ledger import DIED
-from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.declared import forget_withdrawn, tables_of
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ def preflight(ctx: SourceContext, run: Run) -> Run:
 
 def _check_window(ctx: SourceContext, run: Run, source: DltSource, target: Target, store: Store) -> None:
     """Refuse now what load would refuse after the whole extract."""
-    scope = Scope(ctx.source, run, source, target, target.restore(source.schema.name))
+    if stored := target.restore(source.schema.name):
+        forget_withdrawn(stored, source)
+    scope = Scope(ctx.source, run, source, target, stored)
     scope.bind()
     static = [
         (load, table) for load, table in scope.planned if not source.resources[load.resource].has_dynamic_table_name

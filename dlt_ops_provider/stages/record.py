@@ -92,6 +92,8 @@ class Run(BaseModel):
 
     # From load.
     landed: bool = False
+    recorded: bool = False
+    """Whether load has closed the run's row in the ledger too, which leaves the last stage nothing to write."""
 
     # From gate and verify.
     results: tuple[CheckResult, ...] = ()

@@ -16,7 +16,7 @@ from dlt_ops_provider.rows import windows
 from dlt_ops_provider.rows.cursor import FAR_AHEAD, Bounds
 from dlt_ops_provider.rows.windows import Timeline
 from dlt_ops_provider.stages.record import Run
-from dlt_ops_provider.tables.declared import column_of, declared_table, tables_of
+from dlt_ops_provider.tables.declared import column_of, declared_table, mode_of, tables_of
 from dlt_ops_provider.tables.load import Reach, TableLoad
 from dlt_ops_provider.tables.write_mode import WriteMode
 
@@ -86,6 +86,8 @@ class Scope:
         run, line = self._run, self._lines.get(name)
         if line is None:
             return Reach(is_replay=run.is_replay, reads_again=run.is_replay)
+        # A parent that is loaded in whole scopes brings rows again, and with them what is made of them.
+        is_fed_again = line.resource.name != name and mode_of(line.resource, self._schema).needs_whole
         return Reach(
             cursor_path=line.cursor.cursor_path,
             cursor_is_parents=line.resource.name != name,
@@ -96,13 +98,13 @@ class Scope:
             resume=line.instant(line.resume),
             has_started=line.started,
             is_replay=run.is_replay,
-            reads_again=bool(run.is_replay or line.cursor.lag or name in self._unknown),
+            reads_again=bool(run.is_replay or line.cursor.lag or is_fed_again or name in self._unknown),
         )
 
     def _signature(self, name: str) -> list[Any] | None:
         if not (line := self._lines.get(name)):
             return None
-        mode, head = WriteMode.of(self.tables[name]), WriteMode.of(declared_table(line.resource, self._schema))
+        mode, head = WriteMode.of(self.tables[name]), mode_of(line.resource, self._schema)
         ways = [[each.disposition, *each.key, "", *each.merge_key] for each in (mode, head)]
         return [line.resource.name, line.cursor.cursor_path, bool(line.cursor.lag), *ways]
 

@@ -1,11 +1,15 @@
 """A source's tables, as far as they are known before any row is."""
 
+from typing import Any
+
 from dlt.common.schema import Schema
 from dlt.common.schema.typing import TTableSchema
 from dlt.extract import DltResource, DltSource
 
 from dlt_ops_provider.tables.names import Names, table_name
 from dlt_ops_provider.tables.write_mode import WriteMode
+
+_STRATEGY = "x-merge-strategy"
 
 
 def tables_of(source: DltSource, schema: Schema | None = None) -> dict[str, list[str]]:
@@ -36,7 +40,28 @@ def declared_table(resource: DltResource, schema: Schema) -> TTableSchema:
     }
     for name, hint in hinted.items():
         columns[name] = {**columns.get(name, {}), **hint, "name": name}
-    return {**table, "columns": columns}  # type: ignore[typeddict-item]
+    stored_strategy = {key: hint for key, hint in schema.tables.get(table["name"], table).items() if key == _STRATEGY}
+    return {**stored_strategy, **table, "columns": columns}  # type: ignore[typeddict-item]
+
+
+def forget_withdrawn(stored: Schema, source: DltSource) -> None:
+    """Take out of a stored schema the ways to delete rows that the source no longer declares. dlt would keep them.
+
+    Rows that bring hints bring them again. A table with a history stays one, or its next load would delete it.
+    """
+    if stored.to_dict().get("imported_version_hash"):
+        return  # the hints are the imported file's
+    for name, tables in tables_of(source).items():
+        if name not in source.selected_resources or tables[0] not in stored.tables:
+            continue
+        table: Any = stored.tables[tables[0]]
+        if table.get("resource") != name and table.get("resource") in source.resources:
+            continue  # a sibling has declared it
+        if table.get(_STRATEGY) != "scd2":
+            table.pop(_STRATEGY, None)
+        for column in table["columns"].values():
+            column.pop("merge_key", None)
+            column.pop("hard_delete", None)
 
 
 def mode_of(resource: DltResource, schema: Schema) -> WriteMode:

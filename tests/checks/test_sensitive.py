@@ -80,7 +80,7 @@ def test_a_row_held_before_its_column_was_marked_is_masked(shop, caplog):
     assert "ada@" in everything_shown(shop, caplog)
     shop.configure(checks, config='sensitive_columns = ["email"]')
     shown = everything_shown(shop, caplog)
-    assert "ada@" not in shown and "longer than max_length 3" in shown
+    assert "ada@" not in shown and "email=*** fails max_length" in shown
 
 
 def test_a_databases_error_does_not_quote_a_sensitive_value(shop, caplog):

@@ -19,7 +19,7 @@ from tests.harness.servers import postgres_server
 from tests.harness.warehouses import DuckDB, Postgres
 from tests.histories.machine import History
 
-_AT_ONCE = 25
+_AT_ONCE = 20
 
 
 def explore(warehouse_in, histories, first_seed, steps, tally):

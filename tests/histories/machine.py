@@ -116,6 +116,7 @@ class History(RuleBasedStateMachine):
         self.setup = replace(self.setup, worst=worst)
         self._step("replays", lambda: self.tables.replay(self.setup), dies, trigger="replay")
 
+    @precondition(lambda self: not any(step[0] == "fail" for step in self.steps))
     @rule(edits=EDITS, stages=st.integers(0, 3))
     def fail(self, edits, stages):
         """The source raises after its last row, or the run is given up after one of its first stages."""

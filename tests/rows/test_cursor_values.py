@@ -71,8 +71,8 @@ def test_a_database_row_without_a_cursor_value_is_never_overlooked(shop, tmp_pat
 
         @dlt.source(name="shop")
         def shop_source():
-            cursor = dlt.sources.incremental("at")
-            return sql_table("sqlite:///{tmp_path}/app.db", "orders", incremental=cursor, write_disposition="{disposition}")
+            url, cursor = "sqlite:///{tmp_path}/app.db", dlt.sources.incremental("at")
+            return sql_table(url, "orders", incremental=cursor, write_disposition="{disposition}")
     """
     shop.source(code=code, checks='schema = { on_failure = "quarantine" }')
     shop.run()

@@ -145,8 +145,11 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"id": n, "by_id": {f"k{n}": 1}} for n in range(20_000)], "'by_id' would give table orders more than 2,000"),
-        ([{"id": n, f"k{n}": [1]} for n in range(1500)], "more than 1,000 nested tables"),
+        (
+            [{"id": n, "by_id": {f"k{n}": 1}} for n in range(20_000)],
+            "'by_id.k1999' would give table orders more than 2,000",
+        ),
+        ([{"id": n, f"k{n}": [1]} for n in range(1500)], "more than 300 nested tables"),
         ([nested(150)], "'deep.* is nested more than 100 levels"),
     ],
     ids=["columns", "tables", "depth"],

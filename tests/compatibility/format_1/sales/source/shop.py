@@ -21,7 +21,7 @@ def shop_source(newest: int = 6, edition: int = 1):
         yield {**page[6], "id": 600}
 
     @dlt.resource
-    def visits(cursor=dlt.sources.incremental("at", START.isoformat())):
+    def visits(cursor=dlt.sources.incremental("at", "2026-01-02T00:00:00+00:00")):
         yield from ({**row, "at": row["at"].isoformat()} for row in rows(newest))
 
     @dlt.resource
