@@ -160,7 +160,8 @@ class Engine:
                 finding.violations = [Violation((str(said),))] if said else []
                 finding.skipped = isinstance(said, Skipped)
             elif tally is self._schema and tally.failed:
-                finding.columns, finding.advice = self._report.columns, self._report.advice
+                finding.columns = tuple(dict.fromkeys(map(self._sensitive.shorten, self._report.columns)))
+                finding.advice = self._report.advice
                 finding.violations = [each.masked(self._sensitive) for each in self._report.violations]
             elif assertion is _UNDECLARED_SCHEMA:
                 continue

@@ -26,7 +26,7 @@ class Mask:
         """A quarantined row."""
         row = _parsed(held.shown_json)
         return (
-            dict(self._sensitive.mask(row))
+            dict(self._sensitive.with_aliases(held.declarations.aliases).mask(row))
             if row is not None
             else {"row": (self._sensitive and MASK) or held.shown_json}
         )
@@ -34,7 +34,7 @@ class Mask:
     def reason(self, held: QuarantinedRow) -> str:
         """A quarantined row's violations."""
         if held.violations:
-            return self._words(held.violations)
+            return _words(held.violations, self._sensitive.with_aliases(held.declarations.aliases))
         row = _parsed(held.row_json)
         is_safe = not self._sensitive or (row is not None and self._sensitive.mask(row) == row)
         return redact(held.violation) if is_safe else HIDDEN
@@ -42,7 +42,7 @@ class Mask:
     def violation(self, check: CheckRow) -> str | None:
         """A check's first violation."""
         if check.violations:
-            return self._words(check.violations)
+            return _words(check.violations, self._sensitive)
         may_quote = check.violation and (check.rows_failed or check.stage == "verify")
         return HIDDEN if may_quote and self._sensitive else check.violation
 
@@ -58,8 +58,9 @@ class Mask:
             return f"{name}: see the run's checks"
         return f"{name}: {HIDDEN}" if kind.quotes_rows else summary
 
-    def _words(self, violations: str) -> str:
-        return in_words(each.masked(self._sensitive) for each in from_json(violations))
+
+def _words(violations: str, sensitive: Sensitive) -> str:
+    return in_words(each.masked(sensitive) for each in from_json(violations))
 
 
 def _parsed(text: str) -> dict[str, Any] | None:

@@ -1,7 +1,8 @@
 """Columns whose values must not be shown: `sensitive_columns`."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from dlt_ops_provider.project import Project, Source
@@ -28,6 +29,23 @@ class Sensitive:
         """Whether a column is sensitive, or lies inside one that is."""
         return any(path in _path(column) for path in self._paths)
 
+    def hides(self, column: str) -> bool:
+        """Whether its value must not be quoted. A value in place of a sensitive field's object may be one."""
+        above = (path[: at + 1] for path in self._paths for at in range(1, len(path)) if path[at] == ".")
+        return self.covers(column) or _path(column).endswith(tuple(above))
+
+    def shorten(self, column: str) -> str:
+        """A column's name without the keys that lie inside a sensitive field, which can be values themselves."""
+        heads = (column[: found.start()] for found in re.finditer(r"\.|__", column))
+        return next((f"{head}.{MASK}" for head in heads if self._paths != ["."] and self.covers(head)), column)
+
+    def with_aliases(self, aliases: Iterable[Collection[str]]) -> "Sensitive":
+        """Each of `aliases` has the names of one field of a model."""
+        paths = set(self._paths)
+        for names in ([_path(name) for name in each] for each in aliases):
+            paths |= {path.replace(one, other) for path in paths for one in names for other in names}
+        return Sensitive(paths - {"."}, everything="." in paths)
+
     def mask(self, value: Any, column: str = "") -> Any:
         """A row, or the value of `column`, with the sensitive parts replaced."""
         if not self:
@@ -38,7 +56,9 @@ class Sensitive:
             return {key: self.mask(item, f"{column}.{key}") for key, item in value.items()}
         if isinstance(value, list):
             return [self.mask(item, column) for item in value]
-        return self._mask_json(value, column) if isinstance(value, str) and "{" in value else value
+        if isinstance(value, str) and "{" in value:
+            return self._mask_json(value, column)
+        return MASK if column and value is not None and self.hides(column) else value
 
     def _mask_json(self, text: str, column: str) -> str:
         try:

@@ -54,7 +54,7 @@ class Quote(NamedTuple):
         return cls(column, redact(text), True)
 
     def is_hidden_by(self, sensitive: Sensitive) -> bool:
-        return bool(sensitive) and (self.compound or sensitive.covers(self.column))
+        return bool(sensitive) and (self.compound or sensitive.hides(self.column))
 
 
 class Violation(NamedTuple):
@@ -73,6 +73,9 @@ class Violation(NamedTuple):
 
     def masked(self, sensitive: Sensitive) -> "Violation":
         """Without the values that must not be shown."""
+        if self.cause and sensitive and (short := sensitive.shorten(self.columns[0])) != self.columns[0]:
+            head, *rest = self.parts
+            self = self._replace(parts=(str(head).replace(repr(self.columns[0]), repr(short)), *rest), columns=(short,))
         hidden = [isinstance(part, Quote) and part.is_hidden_by(sensitive) for part in self.parts] if sensitive else ()
         if not any(hidden):
             return self

@@ -30,7 +30,9 @@ def duration(context: click.Context, parameter: click.Parameter, value: str) -> 
 
     with suppress(ValueError):
         if not value.strip().replace(".", "").isdecimal():
-            return parse_duration(value)
+            if (length := parse_duration(value)) > timedelta(days=365_000):
+                raise click.BadParameter(f"{value!r} is more than a thousand years")
+            return length
     raise click.BadParameter(f"{value!r} is not a duration; write it as 30m, 12h or 7d")
 
 

@@ -23,6 +23,7 @@ from dlt_ops_provider.dlt_bridge.resources import cursor_of, key_of
 from dlt_ops_provider.rows.model import FROM_CONTRACT
 from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.types import PYTHON_TYPES
+from dlt_ops_provider.tables.values import loses_digits
 
 
 def apply(resource: DltResource, shape: Shape, title: str, *, evolves: bool) -> None:
@@ -66,7 +67,9 @@ def _annotation(name: str, column: Column) -> Any:
     elif column.type == "object":
         kinds = {key: _annotation(key, inner) for key, inner in column.fields.items()}
         kind = _model(name, column.fields, kinds, "allow") if kinds else dict[str, Any]
-    elif column.type in ("bigint", "double", "decimal", "timestamp"):
+    elif column.type in ("double", "timestamp"):
+        kind = Annotated[kind, BeforeValidator(_no_boolean), BeforeValidator(_kept_as(column.type))]
+    elif column.type in ("bigint", "decimal"):
         kind = Annotated[kind, BeforeValidator(_no_boolean)]
     elif column.type in ("date", "time"):
         kind = Annotated[kind, BeforeValidator(_no_number)]
@@ -83,6 +86,19 @@ def _no_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise PydanticCustomError("boolean", "should not be a boolean")
     return value
+
+
+def _kept_as(data_type: Any) -> Callable[[Any], Any]:
+    """Pydantic would drop a long number's last digits or a time's nanoseconds, and take `20260101` for seconds."""
+
+    def require_kept(value: Any) -> Any:
+        if data_type == "timestamp" and isinstance(value, str) and len(value) == 8 and value.isdigit():
+            raise PydanticCustomError("digits", "could be a date or a number of seconds")
+        if loses_digits(value, data_type):
+            raise PydanticCustomError("rounded", "would be rounded")
+        return value
+
+    return require_kept
 
 
 def _no_number(value: Any) -> object:

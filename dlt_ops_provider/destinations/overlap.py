@@ -23,7 +23,7 @@ def refuse_keyless_overlap(
     if not reach.window or mode.key or mode.deletes != "nothing":
         return
     if reach.resume is None or reach.window.end > reach.resume:
-        overlap = f"rows that the cursor will still reach (from {reach.resume or 'the very beginning'} on)"
+        overlap = "rows that the cursor will still reach"
     elif _is_loaded(adapter, load, reach.window, covered, zone):
         overlap = f"rows that are already in {load.table!r}"
     else:

@@ -73,7 +73,7 @@ class Target:
         except Exception as error:
             if ours := next((cause for cause in causes(error) if isinstance(cause, DltOpsError)), None):
                 raise ours from None
-            passing = any(isinstance(cause, TransientException) for cause in causes(error)[1:] or [error])
+            passing = any(isinstance(cause, TransientException) for cause in causes(error))
             said = _without_rows(causes(error)[-1]) if hide_rows and self._is_connected else first_cause(error)
             raise (ConnectionLostError if passing else DestinationError)(
                 f"destination {self.name!r}: {said}"

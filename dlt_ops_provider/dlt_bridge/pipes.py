@@ -85,6 +85,10 @@ class RowHook(ItemTransform[Any, dict[str, Any]]):
         onward = self._handler.handle(item, meta, None if cursor is None or cursor._advanced else cursor)
         if cursor is not None and cursor.can_close() and not self._pipe.has_parent:
             self._pipe.close()
+        if isinstance(onward, Iterator):  # dlt sends on each of its items
+            items = list(onward)
+            self._passed += len(items)
+            return iter(items)
         self._passed += onward is not None
         return onward
 

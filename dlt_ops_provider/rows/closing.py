@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from dlt_ops_provider.dlt_bridge.resources import parent_chain
 from dlt_ops_provider.errors import BypassError, ConfigError
 from dlt_ops_provider.rows.package import Package
 from dlt_ops_provider.rows.step import RowStep
@@ -35,9 +36,6 @@ def close(package: Package, steps: Collection[RowStep], reaches: Mapping[str, Re
     by_table: dict[str, list[tuple[RowStep, TableLoad]]] = defaultdict(list)
     for step in loading:
         reach = reaches[step.resource.name]
-        mode, gaps = step.judge.mode, step.judge.gaps
-        follows_cursor = reach.has_started and mode.deletes == "table" and mode.strategy and not mode.destination_scope
-        gaps.everywhere |= bool(reach.is_replay or follows_cursor or cut_short)
         for load in _loads_of(package, step, reach):
             by_table[load.table].append((step, load))
         if count := step.judge.lost_nul:
@@ -52,7 +50,7 @@ def close(package: Package, steps: Collection[RowStep], reaches: Mapping[str, Re
         _refuse_rivals(name, [step for step, _ in parts])
         dropped = _superseded(writer, parts)
         for step, load in parts:
-            step.judge.gaps.describe(load, writer)
+            _describe_gaps(step, load, writer, cut_short)
         for each in package.writer.under(writer.layout):
             each.close(dropped)
         _require_judged(writer, sum(load.rows for _, load in parts) - len(dropped))
@@ -90,6 +88,18 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
             is_top_level=name in judge.tables or not rows,
             columnar=name in judge.tables and judge.tables[name].columnar,
         )
+
+
+def _describe_gaps(step: RowStep, load: TableLoad, writer: TableWriter, cut_short: bool) -> None:
+    """Say on `load` whether it lacks rows that it would delete."""
+    mode, gaps, reach = WriteMode.of(writer.layout.table), step.judge.gaps, load.reach
+    follows_cursor = reach.has_started and mode.deletes == "table" and mode.strategy and not mode.destination_scope
+    limits = (each.limit for each in parent_chain(step.resource) if mode.strategy)  # a replace takes a sample as it is
+    is_part = bool(reach.is_replay or follows_cursor or cut_short or any(each and each.exhausted for each in limits))
+    if is_part or mode != gaps.mode:  # the gaps are by the resource's own hints, and rows can bring others
+        load.incomplete = mode.needs_whole and (is_part or gaps.has_held)
+    else:
+        gaps.describe(load, writer)
 
 
 def _superseded(writer: TableWriter, parts: Sequence[tuple[RowStep, TableLoad]]) -> NDArray[np.int64]:

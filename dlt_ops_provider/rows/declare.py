@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from dlt.common.data_types import py_type_to_sc_type
 from dlt.common.schema import utils
@@ -16,7 +16,7 @@ from dlt_ops_provider.dlt_bridge.schema import nesting_of
 from dlt_ops_provider.rows.conform import Destined
 from dlt_ops_provider.rows.layout import ALSO, Layout, Layouts
 from dlt_ops_provider.tables.annotations import field_names, options_of
-from dlt_ops_provider.tables.names import table_name
+from dlt_ops_provider.tables.names import plain_set, table_name
 
 _UNIONS: dict[frozenset[str], str] = {
     frozenset({"bigint", "double"}): "double",
@@ -26,11 +26,18 @@ _UNIONS: dict[frozenset[str], str] = {
 
 
 def declare(
-    layouts: Layouts, resource: DltResource, model: type[BaseModel] | None, sample: Any, meta: object, *, columnar: bool
+    layouts: Layouts,
+    resource: DltResource,
+    model: type[BaseModel] | None,
+    sample: Any,
+    meta: object,
+    hints: TTableSchema | None,
+    *,
+    columnar: bool,
 ) -> Destined:
-    """The table of `sample`, with the resource's hints and those of its nested tables applied."""
+    """The table of `sample`, with the resource's hints, or else `hints`, and those of its nested tables applied."""
     schema = layouts.schema
-    root = resource.compute_table_schema(sample, meta)
+    root = hints or resource.compute_table_schema(sample, meta)
     nested = resource.compute_nested_table_schemas(root["name"] or "", schema.naming, sample, meta)
     root["name"] = table_name(schema, root["name"] or "")
     if resource.max_table_nesting is not None:
@@ -50,6 +57,20 @@ def declare(
         inner.declare(_by_column(inner, table["columns"]), reviewed=(), frozen=frozen)
     schema.data_item_normalizer.extend_table(layout.name)
     return Destined(layout, contract, 0 if columnar else nesting_of(schema, layout.name), columnar)
+
+
+def aliases_of(annotation: Any, seen: set[type]) -> Iterator[list[str]]:
+    """For each field with several names, in a model or in those inside it, its names."""
+    inner = list(get_args(annotation))
+    if not inner and isinstance(annotation, type) and issubclass(annotation, BaseModel) and annotation not in seen:
+        seen.add(annotation)
+        for name, field in annotation.model_fields.items():
+            names = (name, field.alias, field.validation_alias, field.serialization_alias)
+            if len(found := plain_set(each for each in names if isinstance(each, str))) > 1:
+                yield sorted(found)
+            inner.append(field.annotation)
+    for each in inner:
+        yield from aliases_of(each, seen)
 
 
 def dumped_names(model: type[BaseModel]) -> list[str]:

@@ -18,13 +18,14 @@ class Gaps:
 
     def __init__(self, mode: WriteMode) -> None:
         self.mode = mode
-        self.everywhere = False
+        self.has_held = self._everywhere = False
         self._scopes: set[tuple[Any, ...]] = set()
 
     def add_held(self, rows: Batch, *, own: bool) -> None:
         """Rows that went to quarantine. Those of a parent tell of a scope only if they have its merge key."""
+        self.has_held = True
         if self.mode.deletes == "table" or (self.mode.deletes == "scope" and not self._add(rows) and own):
-            self.everywhere = True
+            self._everywhere = True
 
     def add_old(self, rows: Batch, positions: Collection[int]) -> None:
         """Rows that a cursor has dropped."""
@@ -35,7 +36,7 @@ class Gaps:
         """Say on `load` which of the scopes that it has are incomplete."""
         if not self.mode.needs_whole:
             return
-        if not self.everywhere and self._scopes and writer.rows:
+        if not self._everywhere and self._scopes and writer.rows:
             kinds = list(map(writer.layout.type_of, self.mode.merge_key))
             columns = [list(values) for values in zip(*self._scopes, strict=True)]
             converted = [kind.of_values(v, set(map(type, v))) for kind, v in zip(kinds, columns, strict=True)]
@@ -45,7 +46,7 @@ class Gaps:
                 scopes = lacking.intersection(zip(*map(to_values, present.columns), strict=True))
                 load.incomplete, load.scopes = bool(scopes), json.typed_dumps([list(scope) for scope in scopes])
                 return
-        load.incomplete = self.everywhere or bool(self._scopes)
+        load.incomplete = self._everywhere or bool(self._scopes)
 
     def _add(self, rows: Batch) -> bool:
         """False if a row lacks a part of the merge key."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from dlt.common import json
 from dlt.extract import DltResource
 
 from dlt_ops_provider.checks.batch import Batch, TableBatch
@@ -17,12 +18,13 @@ from dlt_ops_provider.checks.violations import MISSING, Breach, Breaches
 from dlt_ops_provider.dlt_bridge.resources import model_of, table_name_for
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.conform import Conformed, Destined, conform
-from dlt_ops_provider.rows.declare import declare
+from dlt_ops_provider.rows.declare import aliases_of, declare
 from dlt_ops_provider.rows.gaps import Gaps
 from dlt_ops_provider.rows.held import HeldRows
 from dlt_ops_provider.rows.links import link
 from dlt_ops_provider.rows.package import Package
 from dlt_ops_provider.rows.stored import StoredBatch
+from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import TABLES, Form
 from dlt_ops_provider.tables.declared import mode_of
 from dlt_ops_provider.tables.names import plain, plain_set
@@ -101,7 +103,11 @@ class Judge:
         self.tables: dict[str, Destined] = {}
         """The top-level ones."""
         self.passed = self.rejected = self.lost_nul = 0
-        self.held_rows: Callable[[], HeldRows | None] = lambda: None
+        self.held_rows: Callable[[str | None, WriteMode], HeldRows | None] = lambda table, mode: None
+        """Those that were bound for a table, by its name as the resource gives it."""
+        self.has_row_hints = False
+        self._aliases = list(aliases_of(model_of(resource), set()))
+        self._held_hints: str | None = None
         self.is_history = False
         self.fed_modes: list[WriteMode] = []
         self._stamp, self._progress = stamp, progress
@@ -123,6 +129,12 @@ class Judge:
         self.engine.key = self.mode.key
         self._destined.clear()
 
+    def take_held_hints(self, hints: str | None) -> None:
+        """In a replay: the next rows had come with these hints, which only the resource's function would bring."""
+        if hints != self._held_hints:
+            self._held_hints = hints
+            self._destined.clear()
+
     def take_empty(self, batch: Batch, meta: object, *, materialize: bool) -> None:
         """An empty table or data frame can make its table. Later, its types would only pass for a change."""
         if self.loads and not self.resource.has_dynamic_table_name:
@@ -140,17 +152,22 @@ class Judge:
             if not sum(_silence(part, verdict.held) for part in parts):
                 break
         discarded = {part.positions[at] for part in parts for at in part.conformed.tables[0].discarded}
-        held_rows = self.held_rows()
-        duplicates = held_rows.duplicates(arrival.given) if held_rows and arrival.held_by is None else {}
+        earlier = list(self._held_before(arrival, parts))
+        duplicates = {
+            positions[at]: found
+            for held_rows, positions in (earlier if arrival.held_by is None else ())
+            for at, found in held_rows.duplicates(_among(arrival.given, positions)).items()
+        }
         held = {at: why for at, why in self.engine.settle(verdict, duplicates).items() if at not in discarded}
         keep = np.ones(len(arrival.given), bool)
         keep[[*held, *discarded]] = False
         for part in parts:
             self._write(part, keep if len(part.positions) == len(keep) else keep[part.positions])
         self._reject(arrival, parts, held)
-        if held_rows:
-            landing = arrival.without({*held, *discarded})
-            held_rows.land(landing.given, landing.typed, as_of=arrival.held_by, is_history=self.is_history)
+        for held_rows, positions in earlier:
+            landing = [at for at in positions if keep[at]]
+            given, typed = (_among(batch, landing) for batch in (arrival.given, arrival.typed))
+            held_rows.land(given, typed, as_of=arrival.held_by, is_history=self.is_history)
         self.passed += int(keep.sum())
         self._progress(f"{self.resource.name}: {self.passed:,} rows")
         return Outcome(verdict.batch, held, discarded)
@@ -158,10 +175,18 @@ class Judge:
     def destined(self, sample: Any, meta: object, *, columnar: bool) -> Destined:
         name = table_name_for(self.resource, sample, meta)
         if (name, columnar) not in self._destined:
-            layouts = self.package.layouts
-            to = declare(layouts, self.resource, model_of(self.resource), sample, meta, columnar=columnar)
+            layouts, hints = self.package.layouts, json.typed_loads(self._held_hints) if self._held_hints else None
+            to = declare(layouts, self.resource, model_of(self.resource), sample, meta, hints, columnar=columnar)
             self._destined[name, columnar] = self.tables[to.layout.name] = to
         return self._destined[name, columnar]
+
+    def _held_before(self, arrival: Arrival, parts: list[_Part]) -> Iterator[tuple[HeldRows, Sequence[int]]]:
+        """For each table, the rows that earlier runs held for it, and the positions of those that are bound for it."""
+        for part in parts:
+            if held_rows := self.held_rows(part.name, WriteMode.of(part.to.layout.table)):
+                yield held_rows, part.positions
+        if not self.loads and (held_rows := self.held_rows(None, self.mode)):
+            yield held_rows, range(len(arrival.given))
 
     def _parts(self, arrival: Arrival, breaches: Breaches) -> Iterator[_Part]:
         typed, columnar = arrival.typed, arrival.form in TABLES
@@ -242,10 +267,22 @@ class Judge:
     def _reject(self, arrival: Arrival, parts: list[_Part], held: dict[int, Any]) -> None:
         self.rejected += len(held)
         if held and arrival.held_by is None and self.engine.quarantines:
-            positions = sorted(held)
+            positions, declared = sorted(held), dict[str | None, Declarations]()
             for at, row in zip(positions, arrival.given.take(positions).rows, strict=True):
                 table = next((part.name for part in parts if part.has(at)), None)
-                self.package.quarantine.add(self.resource.name, table, row, held[at], arrival.form)
+                if table not in declared:
+                    declared[table] = Declarations(aliases=self._aliases, table=table and self._row_hints(arrival, at))
+                self.package.quarantine.add(self.resource.name, table, row, held[at], arrival.form, declared[table])
+
+    def _row_hints(self, arrival: Arrival, at: int) -> str | None:
+        if not self.has_row_hints:
+            return None
+        sample = arrival.given.item if isinstance(arrival.given, TableBatch) else arrival.typed.items[at]
+        return json.typed_dumps(self.resource.compute_table_schema(sample, arrival.metas[at]))
+
+
+def _among(batch: Batch, positions: Sequence[int]) -> Batch:
+    return batch if len(positions) == len(batch) else batch.take(positions)
 
 
 def _delete_markers(part: _Part) -> list[int]:

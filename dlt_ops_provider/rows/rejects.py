@@ -7,6 +7,7 @@ from dlt_ops_provider.checks.batch import Row
 from dlt_ops_provider.checks.engine import Reason
 from dlt_ops_provider.checks.violations import in_words, to_json
 from dlt_ops_provider.project import Source
+from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import Form, encode_row, without_secrets
 
 _PAGE = 5000
@@ -21,7 +22,9 @@ class QuarantineWriter:
         self._records: list[Row] = []
         self.count = 0
 
-    def add(self, resource: str, table: str | None, row: Row, reasons: list[Reason], form: Form) -> None:
+    def add(
+        self, resource: str, table: str | None, row: Row, reasons: list[Reason], form: Form, declared: Declarations
+    ) -> None:
         assertions = list({id(reason.assertion): reason.assertion for reason in reasons}.values())
         params, violations = [each.params for each in assertions], [reason.violation for reason in reasons]
         encoded = encode_row(self._source.name, resource, row, form)
@@ -38,6 +41,7 @@ class QuarantineWriter:
             "rejected_at": self._at,
             "table_name": table and table.encode(errors="replace").decode(),
             "row_shown": None if shown == encoded["row_json"] else shown,
+            "declared": declared.model_dump_json(exclude_defaults=True) if declared.table or declared.aliases else None,
             **encoded,
         }
         self._records.append(record)

@@ -86,7 +86,8 @@ class Replay:
     def _pages(self, resources: Sequence[str]) -> Iterator[_Page]:
         for name in (name for name in resources if self._candidates.counts[name]):
             alike = groupby(
-                self._candidates.of(name), lambda each: (each.held.load_id, each.held.table_name, _form(each))
+                self._candidates.of(name),
+                lambda each: (each.held.load_id, each.held.table_name, each.held.declared, _form(each)),
             )
             for _, rows in alike:
                 while page := list(islice(rows, _PAGE)):
@@ -103,6 +104,7 @@ class Replay:
             first.held.table_name not in (None, step.resource.table_name) and not step.resource.has_dynamic_table_name
         )
         meta = TableNameMeta(first.held.table_name or "") if named else None
+        step.judge.take_held_hints(first.held.declarations.table)
         given = Batch([each.row for each in page.candidates])
         validated = step.validate(given)
         arrival = Arrival(

@@ -140,6 +140,7 @@ class RowStep:
             return meta
         self.flush()
         meta = take_hints(self.resource, meta)
+        self.judge.has_row_hints = True
         self.judge.read_mode()
         return None if isinstance(meta, HintsMeta) else meta
 

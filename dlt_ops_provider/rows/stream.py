@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import dlt
+from dlt.common.libs.pyarrow import PyToArrowConversionException
 from dlt.extract import DltSource
 from dlt.extract.exceptions import ResourceExtractionError
 from dlt.pipeline.exceptions import PipelineStepFailed
@@ -30,8 +31,13 @@ def stream(
     package: Package,
     save_state: Callable[[], None],
     root: Path,
+    *,
+    hides_rows: bool,
 ) -> bool:
-    """Extract into `package`. False if rows were past a limit, which their resource's findings then name."""
+    """Extract into `package`. False if rows were past a limit, which their resource's findings then name.
+
+    With `hides_rows`, an error about a value is given without its message.
+    """
     flushing: list[RowStep] = []
 
     def finish() -> Iterator[Any]:
@@ -72,6 +78,9 @@ def stream(
         raise WindowError(needs_unit(culprit.resource.name, culprit.cursor.path))
     if isinstance(error, DltOpsError) or not isinstance(error, Exception):
         raise error
-    raise user_code_error(
-        SourceError, f"resource {name!r} failed" if name else f"source {source.name!r} failed", error, root
-    )
+    doing = f"resource {name!r} failed" if name else f"source {source.name!r} failed"
+    if hides_rows and isinstance(error, ValueError | TypeError | ArithmeticError | PyToArrowConversionException):
+        raise SourceError(
+            f"{doing}: {type(error).__name__}; its message is left out, as it may quote a sensitive value"
+        )
+    raise user_code_error(SourceError, doing, error, root)

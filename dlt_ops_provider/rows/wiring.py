@@ -18,6 +18,7 @@ from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.rows.cursor import Bounds
+from dlt_ops_provider.rows.declare import aliases_of
 from dlt_ops_provider.rows.handing import detached
 from dlt_ops_provider.rows.judge import Judge
 from dlt_ops_provider.rows.model import ModelValidator
@@ -87,7 +88,9 @@ def wire(
             continue
         may_drop = _may_drop(project, config)
         _apply_contract(config, source, resource, may_drop=may_drop)
-        engine = Engine(name, assertions, Sensitive.of(project, config))
+        engine = Engine(
+            name, assertions, Sensitive.of(project, config).with_aliases(aliases_of(model_of(resource), set()))
+        )
         judge = Judge(
             resource, engine, package, loads=loads, stamp=(column and (column, started_at)) or None, progress=progress
         )

@@ -80,7 +80,7 @@ def apply_hints(config: Source, source: DltSource) -> None:
             table_name=hints.table_name,
             write_disposition=hints.write_disposition,  # type: ignore[arg-type]
             primary_key=hints.primary_key,
-            incremental=dlt.sources.incremental(hints.cursor, hints.initial_value) if hints.cursor else None,
+            incremental=dlt.sources.incremental(_as_path(hints.cursor), hints.initial_value) if hints.cursor else None,
         )
 
 
@@ -102,6 +102,11 @@ def read_rows_once(project: Project, config: Source, source: DltSource) -> None:
                 "set its cursor, primary_key or write_disposition under [sources.%s.dlt_ops.resources.%s]",
                 *(name, config.name, name),
             )
+
+
+def _as_path(cursor: str) -> str:
+    """dlt reads a cursor as a JSON path, in which a name such as `Order Date` needs quotes."""
+    return f"'{cursor}'" if " " in cursor and not set(cursor) & set("'\"$[") else cursor
 
 
 def _compared_with_numbers(config: Source) -> list[str]:

@@ -5,16 +5,22 @@ import inspect
 import logging
 import re
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
 from functools import wraps
+from itertools import islice
 from typing import Any
 
 import dlt
 from dlt.common.schema.utils import normalize_table_identifiers
 from dlt.extract import DltResource
+from pydantic_core import from_json
 
 from dlt_ops_provider.dlt_bridge.resources import function_of
 from dlt_ops_provider.errors import SourceError
+from dlt_ops_provider.tables.values import MisfitError, convert
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +30,9 @@ _CSV = {"index_col": False, "dtype_backend": "numpy_nullable", "keep_default_na"
 # Digits that a number would not keep: a leading zero, a phone number's plus, or more than 64 bits hold.
 _CODE = re.compile(r"\s*(0\d[\d.]*|\+\d{7,}|\d{20,})\s*")
 _NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
-_LONG = re.compile(r"[+-]?\d{16,}")  # a float would round it
+_LONG = re.compile(r"(\d\D?){16}")  # a float may round it
 _DTYPES: dict[Any, str] = {"bigint": "Int64", "double": "Float64"}
+_KEPT: dict[Any, type] = {"text": str, "decimal": Decimal}
 
 Reader = Callable[..., Iterator[Any]]
 Options = dict[str, Any]
@@ -47,6 +54,7 @@ def reading(name: str, reader: DltResource, options: Options, numbers: Collectio
     `numbers` names the columns that a check compares with a number.
     """
     read = inspect.unwrap(function_of(reader))
+    read = _read_jsonl if read.__name__ == "_read_jsonl" else read
     is_csv = "pandas_kwargs" in inspect.signature(reader).parameters
 
     @wraps(read, assigned=(), updated=())
@@ -59,6 +67,15 @@ def reading(name: str, reader: DltResource, options: Options, numbers: Collectio
     return transformer
 
 
+def _read_jsonl(files: Iterable[Any], chunksize: int = 1000) -> Iterator[Any]:
+    """dlt's own makes a float of an integer past 64 bits, and so one key of two."""
+    for file in files:
+        with file.open() as content:
+            lines = (line.removeprefix(BOM_UTF8) for line in content if line.strip())
+            while page := list(map(from_json, islice(lines, chunksize))):
+                yield page
+
+
 def _csv_pages(read: Reader, file: Any, options: Options, numbers: Collection[str]) -> Iterator[Any]:
     kinds: dict[Any, type] = {}
     if isinstance(given := options.get("dtype", {}), dict):
@@ -69,7 +86,7 @@ def _csv_pages(read: Reader, file: Any, options: Options, numbers: Collection[st
         for key, kind in numeric.items():
             for row in page:
                 if number := _number(row[key], options):
-                    row[key] = int(number) if _LONG.fullmatch(number) else kind(number)
+                    row[key] = _exact(number, kind)
         # A spreadsheet saves an empty line as a row of commas.
         yield [row for row in page if any(value is not None for value in row.values())]
 
@@ -81,20 +98,22 @@ def _settled_columns(read: Reader, file: Any, options: Options, numbers: Collect
     stored = schema.tables.get(table["name"] or "", {}).get("columns", {})
     checked = set(map(schema.naming.normalize_path, numbers))
     kinds: dict[Any, type] = {}
+    worded = set()
     for page in filter(None, _pages(read, file, {**options, "dtype": "string", "parse_dates": False})):
         for key in page[0].keys() - options.get("dtype", {}).keys():
             if kinds.get(key) in (str, float):
                 continue
             name = schema.naming.normalize_path(str(key).strip() or "_empty")
             declared, loaded = (columns.get(name, {}).get("data_type") for columns in (table["columns"], stored))
-            if (declared or loaded) == "text":
-                kinds[key] = str
+            cells = [row[key] for row in page if row[key]]
+            if (declared or loaded) in _KEPT:
+                kinds[key] = _KEPT[declared or loaded]
+            elif name in checked or (declared in _DTYPES and any(map(_LONG.search, cells))):
+                found = filter(None, (_number(cell, options) for cell in cells))
+                kinds[key] = int if all(number.lstrip("+-").isdigit() for number in found) else float
             elif declared:
                 continue
-            elif name in checked:
-                found = filter(None, (_number(row[key], options) for row in page))
-                kinds[key] = int if all(number.lstrip("+-").isdigit() for number in found) else float
-            elif any(_CODE.fullmatch(row[key] or "") for row in page):
+            elif any(map(_CODE.fullmatch, cells)):
                 if loaded in _DTYPES:
                     raise SourceError(
                         f"cannot read {file['relative_path']}: column {key!r} was loaded as numbers, and now has a "
@@ -103,7 +122,22 @@ def _settled_columns(read: Reader, file: Any, options: Options, numbers: Collect
                         "drop the table with `dlt-ops pipeline clean` and load it again"
                     )
                 kinds[key] = str
-    return kinds
+            elif loaded not in _DTYPES and not all(_number(cell, options) for cell in cells):
+                worded.add(key)
+            elif any(map(_LONG.search, cells)):
+                kinds[key] = int
+    return kinds | dict.fromkeys(worded & kinds.keys(), str)
+
+
+def _exact(number: str, kind: type) -> object:
+    """A number as `kind`, or as what it takes to keep its digits."""
+    if kind is Decimal:
+        return Decimal(number)
+    if number.lstrip("+-").isdigit() and (kind is int or _LONG.search(number)):
+        return int(number)
+    with suppress(MisfitError):
+        return convert(number, "double", declared=True)
+    return Decimal(number)
 
 
 def _number(cell: str | None, options: Options) -> str | None:

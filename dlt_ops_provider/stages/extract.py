@@ -12,6 +12,7 @@ from dlt.common.schema.utils import pipeline_state_table
 from dlt.extract import DltSource
 
 from dlt_ops_provider.checks.findings import Finding, refusal
+from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.types import Load
 from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.dlt_bridge.clients import stay_ahead_of
@@ -80,6 +81,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
                 package,
                 lambda: _save_state(run, scope, steps, checkpoints),
                 ctx.project.root,
+                hides_rows=bool(ctx.source.settings.uses and Sensitive.of(ctx.project, ctx.source)),
             )
         closed = close(package, steps, scope.reaches, bool(checkpoints.interruptions)) if is_whole else Closed()
 

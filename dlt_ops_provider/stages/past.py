@@ -22,6 +22,7 @@ from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.quarantine import QuarantinedRow
 from dlt_ops_provider.tables.declared import mode_of
 from dlt_ops_provider.tables.load import Covered, Reach
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 
 class Past:
@@ -67,8 +68,11 @@ class Past:
         """The held rows that this extract's load lands."""
         return {key: row for each in self._informed for key, row in each.released.items()}
 
-    def _held_rows(self, step: RowStep, reach: Reach) -> HeldRows:
-        rows, mode = self._held[step.resource.name], step.judge.mode
+    def _held_rows(self, step: RowStep, reach: Reach, table: str | None, mode: WriteMode) -> HeldRows | None:
+        if not (
+            rows := [row for row in self._held[step.resource.name] if not table or row.table_name in (None, table)]
+        ):
+            return None
         held = HeldRows(self._config.name, rows, lambda batch: step.validate(batch).batch, mode, reach.cursor_path)
         if reach.cursor_path and mode.disposition != "replace" and not reach.is_replay:
             held.keep_duplicates(step.judge.engine.assertions, partial(self._has_twins, step, reach.cursor_path))

@@ -29,6 +29,8 @@ def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[T
                     f"table {name!r} holds rows of source {other!r}, which replace would remove; give this resource "
                     "another table_name or dataset, or drop the table if those rows are not wanted"
                 )
+            elif load.incomplete and WriteMode.of(schema.tables[name]).key:
+                continue  # the table keeps the rows that this load does not replace
             elif not (counts.get(name, True) or may_be_empty) and (not adapter or holds_rows(adapter, name)):
                 violation = (
                     f"no row would load, so replace would empty table {name!r}; "

@@ -13,6 +13,15 @@ from dlt_ops_provider.store.row_json import encode_row, without_secrets
 from dlt_ops_provider.tables.own import REJECTED
 
 
+class Declarations(BaseModel):
+    """What only the run that held a row knew of it."""
+
+    table: str | None = None
+    """Its table's hints as dlt's typed JSON, where they came with the rows."""
+    aliases: list[list[str]] = []
+    """For each field of its model that has several names, those."""
+
+
 class QuarantinedRow(BaseModel):
     """One rejection of one row. Those that dlt-ops 0.1 wrote have no key or types."""
 
@@ -29,7 +38,12 @@ class QuarantinedRow(BaseModel):
     replay_run_id: str | None = None
     violations: str | None = None
     row_shown: str | None = None
+    declared: str | None = None
     load_id: str | None = None
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations.model_validate_json(self.declared or "{}")
 
     @property
     def checks(self) -> list[str]:

@@ -40,7 +40,7 @@ def declared_table(resource: DltResource, schema: Schema) -> TTableSchema:
     }
     for name, hint in hinted.items():
         columns[name] = {**columns.get(name, {}), **hint, "name": name}
-    stored_strategy = {key: hint for key, hint in schema.tables.get(table["name"], table).items() if key == _STRATEGY}
+    stored_strategy = {key: hint for key, hint in schema.tables.get(name, table).items() if key == _STRATEGY}
     return {**stored_strategy, **table, "columns": columns}  # type: ignore[typeddict-item]
 
 

@@ -109,6 +109,7 @@ TABLES = {
         replay_run_id="text",
         violations="text",
         row_shown="text",
+        declared="text",
         _dlt_load_id="text",
         _dlt_id="text",
     ),

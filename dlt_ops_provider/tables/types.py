@@ -19,7 +19,7 @@ from dlt.common.libs.pyarrow import get_column_type_from_py_arrow, get_py_arrow_
 from dlt.common.schema.typing import TColumnSchema
 from dlt.common.time import get_context_timezone_name, normalize_timezone
 
-from dlt_ops_provider.tables.values import Cause, MisfitError, convert, plain
+from dlt_ops_provider.tables.values import Cause, MisfitError, convert, is_json, plain
 
 PYTHON_TYPES: dict[str | None, type] = {
     "text": str,
@@ -100,7 +100,15 @@ class ColumnType:
             if (cast := self._cast(array)) is not None and self._is_sound(cast):
                 return Converted(cast)
         values = list(map(plain, to_values(array)))
-        return self.of_values(values, set(map(type, values)) - {type(None)})
+        # A table has JSON as its text. Other text is no JSON string there, but such as the repr of a dict.
+        is_json_text = self.data_type == "json" and arrow_column(array.type).get("data_type") == "text"
+        broken = (
+            {at for at, text in enumerate(values) if text is not None and not is_json(text)} if is_json_text else ()
+        )
+        values = [None if at in broken else value for at, value in enumerate(values)] if broken else values
+        converted = self.of_values(values, set(map(type, values)) - {type(None)})
+        converted.misfits |= dict.fromkeys(broken, MisfitError(Cause.TYPE, "holds text that is not JSON"))
+        return converted
 
     def _at_once(self, values: Sequence[Any], kinds: Set[type]) -> Any:
         if kinds == {str} and self.data_type in ("timestamp", "date"):

@@ -100,7 +100,7 @@ def convert(value: Any, to: TDataType, *, declared: bool) -> Any:
     found = type_of(value)
     changed = MisfitError(Cause.TYPE, f"has changed type from {to}")
     if to == "json" or (to == "text" and found == "json"):
-        return value if found == "text" and _is_json(value) else _json_text(value)
+        return value if found == "text" and is_json(value) else _json_text(value)
     if found == "text" and to in _NUMBERS and (not _NUMBER.fullmatch(value) or (_CODE.match(value) and not declared)):
         raise changed
     if to in _NUMBERS and found in (*_NUMBERS, "text"):
@@ -113,6 +113,18 @@ def convert(value: Any, to: TDataType, *, declared: bool) -> Any:
     if lossy or getattr(value, "nanosecond", False):
         raise changed if to in ("bool", "binary") else MisfitError(Cause.SIZE, f"would be rounded in a {to} column")
     return stored
+
+
+def loses_digits(value: Any, to: TDataType) -> bool:
+    """Whether a `double` or a `timestamp` would take a value only by rounding it."""
+    if to == "timestamp":
+        return _has_nanoseconds(value)
+    try:
+        if isinstance(value, int | str | Decimal):
+            convert(value, to, declared=True)
+    except MisfitError as misfit:
+        return misfit.cause == Cause.SIZE
+    return False
 
 
 def _decimal(value: Any) -> Decimal:
@@ -159,7 +171,7 @@ _LOSES: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     with suppress(ValueError):
         json.loads(text)
         return True

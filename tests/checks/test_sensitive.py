@@ -1,7 +1,10 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from dlt_ops_provider.checks.sensitive import Sensitive
-from dlt_ops_provider.errors import AssertionFailedError, DestinationError
+from dlt_ops_provider.errors import AssertionFailedError, DestinationError, SourceError
 from dlt_ops_provider.project import redaction
 
 
@@ -102,3 +105,30 @@ def test_a_secret_in_a_held_row_is_masked_and_the_row_still_replays_whole(shop, 
     shop.configure()
     shop.run(trigger="replay")
     assert shop.column("url") == ["/next?key=tok-3141592653"]
+
+
+@pytest.mark.parametrize("name", ["email", "mail"])
+def test_either_name_of_a_models_field_covers_it(shop, caplog, name):
+    model = "class Order(pydantic.BaseModel):\n    email: str = pydantic.Field(serialization_alias='mail')\n"
+    checks = 'on_failure = "quarantine"\ncolumns.mail.max_length = 3'
+    shop.source("columns=Order", before=model, config=f'sensitive_columns = ["{name}"]', checks=checks)
+    assert shop.run({"email": "ada@example.com"}).rejected == 1
+    assert "ada@" not in everything_shown(shop, caplog)
+
+
+def test_keys_inside_a_sensitive_field_and_text_in_place_of_its_object_are_masked(shop, caplog):
+    shop.source(config='sensitive_columns = ["notes", "card.number"]', checks='schema = { on_failure = "quarantine" }')
+    shop.run({"id": 1, "notes": {"a": 1}, "card": {"number": "1"}})
+    assert shop.run({"id": 2, "notes": {"ada@example.com": 1}}, {"id": 3, "card": "4111-4111"}).rejected == 2
+    shown = everything_shown(shop, caplog, shop.query("select * from _dlt_ops_checks"))
+    assert "ada@" not in shown and "4111-" not in shown
+
+
+def test_an_error_of_dlts_own_source_does_not_quote_a_value(shop, caplog):
+    with closing(sqlite3.connect(shop.root / "app.db")) as connection:
+        connection.executescript("create table orders (born date); insert into orders values ('ada@example.com')")
+    shop.settings(extra='[sources.shop]\ncredentials = "sqlite:///app.db"')
+    shop.configure(config='uses = "dlt.sources.sql_database:sql_database"\nsensitive_columns = ["born"]')
+    with pytest.raises(SourceError, match="ValueError") as refusal:
+        shop.run()
+    assert "ada@" not in everything_shown(shop, caplog, refusal.value, refusal.value.trace)

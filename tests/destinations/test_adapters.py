@@ -167,10 +167,10 @@ def test_odd_names_and_values_stay_text(anywhere):
     plain = {"nul": "a\0b", "nan": "NaN", "price": "1.10", "blob": "/wA=", "order": "\ud800"}
     assert anywhere.rejected() == [({"Group 'By'": key, **plain}, f"duplicate key Group 'By'={key!r}")]
     assert json.loads(anywhere.column("row_types", "_dlt_rejected")[0]) == [
+        [[], "page"],
         [["nan"], "float"],
         [["price"], "decimal"],
         [["blob"], "base64"],
-        [[], "page"],
     ]
     assert anywhere.column("violation", "_dlt_ops_checks") == [f"duplicate key Group 'By'={key!r}"]
 

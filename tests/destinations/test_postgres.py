@@ -63,7 +63,7 @@ def losing_one_answer(port, after, at):
 @pytest.mark.parametrize(
     ("after", "at"),
     [
-        ('"orders__lines"(', "COMMIT"),
+        ('"orders__lines" (', "COMMIT"),
         ('"_dlt_loads"(', "VALUES"),
         ('"_dlt_ops_pending_loads" ("pipeline_name"', "VALUES"),
     ],

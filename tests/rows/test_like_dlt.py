@@ -59,7 +59,15 @@ SCALARS = [
     st.times(),
     DECIMALS,
 ]
-IN_FRAMES = [INTEGERS, FLOATS, TEXT, st.booleans(), st.dates(), MOMENTS.map(lambda each: each.replace(tzinfo=UTC))]
+KEPT_IN_CSV = TEXT.filter(lambda text: text and "\\." not in text)  # as which dlt sends a frame to Postgres
+IN_FRAMES = [
+    INTEGERS,
+    FLOATS,
+    KEPT_IN_CSV,
+    st.booleans(),
+    st.dates(),
+    MOMENTS.map(lambda each: each.replace(tzinfo=UTC)),
+]
 # Each is a field's annotation, with any default, and its values.
 FIELDS = {
     "int": INTEGERS | st.just("7"),
@@ -159,7 +167,8 @@ def contents(shop, dataset):
         ):
             if table.startswith("t") and name not in ("_dlt_load_id", "_dlt_root_load_id"):
                 columns[table][name] = kind
-        for table in sorted(columns, key=len):
+        for table in sorted(columns):
+            by_id = by_id if "__" in table else {}
             names, rows = sorted(columns[table]), []
             for values in query(f"select {', '.join(map(shop.warehouse.quote, names))} from {dataset}.{table}"):
                 row = dict(zip(names, values, strict=True))

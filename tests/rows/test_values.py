@@ -173,3 +173,9 @@ def test_many_single_rows_fill_several_batches(shop):
     shop.source("columns=Order", before=model("int = 0"))
     shop.run(*({"id": id} for id in range(10_500)))
     assert shop.query("select count(distinct id), count(distinct _dlt_id) from orders") == [(10_500, 10_500)]
+
+
+def test_text_that_is_not_json_in_a_tables_json_column_is_held(shop):
+    shop.source('columns={"v": {"data_type": "json"}}', checks=HOLD)
+    shop.run(pa.table({"id": [1, 2], "v": ['{"a": true}', "{'a': True}"]}))
+    assert (shop.column("v->>'a'"), held(shop)) == (["true"], [2])

@@ -1,0 +1,52 @@
+"""A held row goes to its own table in that table's own way, also where the hints came with the rows."""
+
+import pytest
+
+HOLD = 'on_failure = "quarantine"\ncolumns.n.positive = true'
+SOURCE = """
+@dlt.resource(name="orders", {own})
+def orders():
+    for row in fed():
+        yield dlt.mark.with_hints(row, dlt.mark.make_hints(table_name="log", {given}), create_table_variant={variant})
+
+@dlt.source(name="shop")
+def shop_source():
+    return orders
+"""
+MERGE = 'write_disposition="merge", primary_key="id"'
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "variant", "expected"),
+    [
+        (MERGE, 'write_disposition="append"', True, [-2, 1, 3]),
+        (MERGE, 'write_disposition="merge", primary_key=["id", "n"]', True, [-2, 1, 3]),
+        ("", MERGE, True, [-2]),
+        ("", MERGE, False, [-2]),
+    ],
+    ids=["a variant appends", "a variant has its own key", "a variant merges", "the rows make it a merge"],
+)
+def test_a_replay_follows_the_hints_that_came_with_the_row(shop, own, given, variant, expected):
+    shop.source(code=SOURCE.format(own=own, given=given, variant=variant), checks=HOLD)
+    shop.run({"id": 1, "n": 1}, {"id": 1, "n": 3})
+    shop.run({"id": 1, "n": -2})
+    shop.configure()
+    assert (shop.run(trigger="replay").replayed, shop.column("n", "log")) == (1, expected)
+
+
+def test_a_row_of_another_table_does_not_release_a_held_one_with_its_key(shop):
+    shop.source(f'{MERGE}, table_name=lambda row: row["kind"]', checks=HOLD)
+    shop.run({"id": 1, "n": -1, "kind": "a"})
+    shop.run({"id": 1, "n": 1, "kind": "b"})
+    shop.configure()
+    shop.run(trigger="replay")
+    assert (shop.column("n", "a"), shop.column("n", "b")) == ([-1], [1])
+
+
+def test_a_merge_that_a_limit_cuts_short_deletes_nothing(shop):
+    hints, rows = f'{MERGE}, merge_key="day"', [{"id": id, "day": 1} for id in (1, 2, 3)]
+    shop.source(hints)
+    shop.run(*rows)
+    file = shop.root / "sales/source/shop.py"
+    file.write_text(file.read_text().replace("return orders", "return orders().add_limit(2)"))
+    assert (shop.run().rows, shop.column()) == (2, [1, 2, 3])
