@@ -115,7 +115,10 @@ def _ids(batch: Batch, columns: Columns, kept: Mask, parent_ids: Any) -> Any:
     if parent_ids is not None:
         pairs = zip(parent_ids.to_pylist(), frame.indexes.tolist(), strict=True)
         ids = pa.array([get_nested_row_hash(parent, layout.name, index) for parent, index in pairs], pa.string())
-    elif (kind := get_root_row_id_type(schema, layout.name)) == "random":
+    elif (
+        layout.table.get("write_disposition") != "merge"
+        or (kind := get_root_row_id_type(schema, layout.name)) == "random"
+    ):
         ids = _random_ids(len(frame))
     else:
         key = get_primary_key(schema, layout.name) if kind == "key_hash" else None

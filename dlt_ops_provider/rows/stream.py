@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,19 @@ from dlt_ops_provider.rows.windows import needs_unit
 from dlt_ops_provider.tables.clock import UnitNeededError
 
 _EPILOGUE = "_dlt_ops"
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Or each page's rows would set off several walks over themselves, and some over all that was imported."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(max(thresholds[0], 50_000) if thresholds[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def stream(
@@ -51,9 +65,9 @@ def stream(
     if source.schema.name not in pipeline.schemas:  # or dlt would keep the package's own, and overwrite it in place
         use_schema(pipeline, source.schema.clone())
     epilogue = DltSource(source.schema.clone(), source.section, [dlt.resource(finish(), name=_EPILOGUE)])
-    gc.freeze()  # or each page's rows would set off another walk over everything that dlt and Airflow imported
     try:
-        info = pipeline.extract([source, epilogue])
+        with _rare_collections():
+            info = pipeline.extract([source, epilogue])
     except PipelineStepFailed as failure:
         error = failure.exception
     else:
@@ -64,8 +78,6 @@ def stream(
                 if written.items_count and not table.lower().startswith("_dlt_"):
                     raise BypassError(f"{written.items_count:,} row(s) for table {table!r} went round the checks")
         return True
-    finally:
-        gc.unfreeze()
     name = None
     if isinstance(error, ResourceExtractionError) and error.__cause__:
         name = flushing[-1].resource.name if error.pipe_name == _EPILOGUE and flushing else error.pipe_name
