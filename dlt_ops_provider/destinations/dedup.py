@@ -38,6 +38,7 @@ class LoadDeduplicator:
         self._adapter, self._chain, self._root, self._mode = adapter, chain, chain[0], WriteMode.of(chain[0])
         self._same = SameRows(adapter, chain, stamp and adapter.client.schema.naming.normalize_path(stamp))
         self._windows = [each for each in covered if each.window and each.table in (None, chain[0]["name"])]
+        self._replays = [each for each in covered if not each.window and each.table in (None, chain[0]["name"])]
         strategy = str(self._root.get("x-replace-strategy") or "")
         self._staged = self._mode.disposition == "merge" or (
             self._mode.disposition == "replace" and "staging" in strategy
@@ -70,6 +71,7 @@ class LoadDeduplicator:
         is_ahead = any(
             each.window and (reach.resume is None or each.window.end > reach.resume) for each in self._windows
         )
+        is_ahead |= reach.behind_replay and self._mode.has_versions
         return bool(reach.window or reach.reads_again or (reach.cursor_path and (is_ahead or self._mode.merge_key)))
 
     def _leave_out(self, loads: Sequence[TableLoad]) -> int:
@@ -104,12 +106,13 @@ class LoadDeduplicator:
         return int(self._adapter.execute(f"SELECT count(*) FROM {table} AS s WHERE {counted}")[0][0])
 
     def _outdated(self, load: TableLoad) -> Iterator[str]:
-        """An ordinary run has read the newest version, unless a window has loaded since. A window reads history."""
+        """An ordinary run has read the newest version, unless a window or a replay is ahead. A window reads history."""
         window, key = load.reach.window, self._mode.key
         if not key or load.reach.is_replay:
             return
-        if load.cursor and (window or self._windows):
-            rivals = "TRUE" if window else self._among("t", self._windows)
+        ahead = [*self._windows, *(self._replays if load.reach.behind_replay else ())]
+        if load.cursor and (window or ahead):
+            rivals = "TRUE" if window else self._among("t", ahead)
             yield self._same.by(key, Side(False, lambda t: rivals), self._is_later(load))
         elif window:  # a row does not tell its age, so only one that an earlier window brought is surely older
             earlier = [each for each in self._windows if each.window and each.window.end <= window.start]

@@ -9,7 +9,7 @@ from dlt.extract.utils import digest_dedup_value, has_legacy_dedup_hashes, resol
 from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.store.row_json import row_key
 
-_VERSIONS, _AHEAD = "dlt_ops_versions", "dlt_ops_ahead"
+_VERSIONS, AHEAD = "dlt_ops_versions", "dlt_ops_ahead"
 
 
 class Seen:
@@ -30,7 +30,7 @@ class Seen:
         self._start_versions: dict[str, str] = dict(state.get(_VERSIONS, {}))
         self._is_legacy = self._end_is_legacy = has_legacy_dedup_hashes(self._start)
         self._end, self._versions = set(self._start), dict(self._start_versions)
-        self._was_ahead: dict[str, Any] = dict(state.get(_AHEAD, {}) if remembers else {})
+        self._was_ahead: dict[str, Any] = dict(state.get(AHEAD, {}) if remembers else {})
         # One without a value is kept only while the source still has it.
         self._ahead = {name: value for name, value in self._was_ahead.items() if value is not None}
         self._nearest: Any = None
@@ -79,7 +79,7 @@ class Seen:
     def save(self, state: dict[str, Any], is_passed: Callable[[Any], bool]) -> None:
         state["unique_hashes"] = sorted(self._end) if self._is_on else []
         ahead = {name: value for name, value in self._ahead.items() if value is None or not is_passed(value)}
-        for name, kept in ((_VERSIONS, self._versions if self._is_on else {}), (_AHEAD, ahead)):
+        for name, kept in ((_VERSIONS, self._versions if self._is_on else {}), (AHEAD, ahead)):
             state.pop(name, None)
             state.update({name: kept} if kept else {})
 

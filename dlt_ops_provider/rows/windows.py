@@ -16,6 +16,7 @@ from dlt_ops_provider.errors import WindowError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.rows.cursor import Bounds
+from dlt_ops_provider.rows.seen import AHEAD
 from dlt_ops_provider.tables.clock import Clock, UnitNeededError
 from dlt_ops_provider.tables.declared import mode_of
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -38,6 +39,8 @@ class Timeline:
     """The value from which the next ordinary run will read; None for the very beginning."""
     started: bool
     """Whether a load has moved it."""
+    ahead: Sequence[Any] = ()
+    """The values of the rows that have loaded without moving the cursor."""
 
     @property
     def sample(self) -> Any:
@@ -95,14 +98,15 @@ def timelines(config: Source, source: DltSource, state: Mapping[str, Any]) -> di
     for resource in source.resources.extracted:
         for head in reversed(parent_chain(resource)):
             if cursor := cursor_of(head):
-                last = stored.get(head.name, {}).get("incremental", {}).get(cursor.cursor_path, {}).get("last_value")
+                kept = stored.get(head.name, {}).get("incremental", {}).get(cursor.cursor_path, {})
+                last, ahead = kept.get("last_value"), [v for v in kept.get(AHEAD, {}).values() if v is not None]
                 resume = apply_lag_with_suppression(
                     cursor.lag, cursor.last_value_func or max, cursor.initial_value, None, last
                 )
                 clock = Clock(config.zone, config.settings.cursor_units.get(head.name))
                 started = last is not None and last != cursor.initial_value
                 found[resource.name] = Timeline(
-                    head, cursor, clock, resume if started else cursor.initial_value, started
+                    head, cursor, clock, resume if started else cursor.initial_value, started, ahead
                 )
                 break
     return found

@@ -41,6 +41,9 @@ def preflight(ctx: SourceContext, run: Run) -> Run:
             target.adapter.prepare()
             store = Store(target.adapter, ctx.source)
             _close_dead_runs(ctx, store, handoff)
+            if store.pending.has_released_rows():  # extract has to know which rows are held
+                with target.adapter.lock(ctx.name):
+                    store.pending.settle()
             store.ledger.open(ledger_row(ctx, run))
             if run.window:
                 _check_window(ctx, run, source, target, store)

@@ -97,6 +97,7 @@ class Scope:
             first=line.instant(line.cursor.initial_value),
             resume=line.instant(line.resume),
             has_started=line.started,
+            behind_replay=any(not _lies_far(line.instant(value)) for value in line.ahead),
             is_replay=run.is_replay,
             reads_again=bool(run.is_replay or line.cursor.lag or is_fed_again or name in self._unknown),
         )
@@ -138,14 +139,9 @@ class Scope:
 
 
 def _is_far(line: Timeline) -> bool:
-    horizon, moment, first = (
-        datetime.now(UTC) + FAR_AHEAD,
-        line.instant(line.resume),
-        line.instant(line.cursor.initial_value),
-    )
-    return bool(
-        line.started
-        and line.cursor.last_value_func is max
-        and moment
-        and moment > horizon > (first or moment.min.replace(tzinfo=UTC))
-    )
+    is_rising = line.started and line.cursor.last_value_func is max
+    return is_rising and _lies_far(line.instant(line.resume)) and not _lies_far(line.instant(line.cursor.initial_value))
+
+
+def _lies_far(moment: datetime | None) -> bool:
+    return moment is not None and moment > datetime.now(UTC) + FAR_AHEAD

@@ -39,8 +39,10 @@ class Coverage:
         known = {row["load_id"] for row in self.adapter.select(COVERAGE, ["load_id"], source_section=self.source)}
         self._insert(each for each in self._in_ledger() if each.load_id not in known)
 
-    def forget_load(self, load_id: str) -> None:
-        if self.adapter.select(COVERAGE, ["load_id"], source_section=self.source, load_id=load_id):
+    def forget_window(self, load_id: str) -> None:
+        """Of a load that died. A replay stays known: what it has merged is still there, and is no newer version."""
+        rows = self.adapter.select(COVERAGE, ["window_end"], source_section=self.source, load_id=load_id)
+        if rows and rows[0]["window_end"]:
             self.adapter.delete(COVERAGE, source_section=self.source, load_id=load_id)
 
     def forget_tables(self, tables: Collection[str]) -> None:

@@ -34,6 +34,12 @@ class PendingLoads:
     def includes(self, run_id: str) -> bool:
         return bool(self.adapter.select(PENDING, ["load_id"], run_id=run_id))
 
+    def has_released_rows(self) -> bool:
+        """Whether some rows count as no longer held on the word of a load that may have died."""
+        quarantine = QuarantineTable(self.adapter, self.source)
+        rows = self.adapter.select(PENDING, ["run_id"], pipeline_name=self.pipeline_name)
+        return any(quarantine.has_released(row["run_id"]) for row in rows)
+
     def unlanded_columns(self) -> list[NewColumns]:
         """What the loads that have not landed were adding, and a sweep would take away."""
         if "new_columns" not in self.adapter.own_columns(PENDING):
@@ -78,7 +84,7 @@ class PendingLoads:
                 sweep.delete_rows(self.adapter, load_id, json.loads(row["append_tables"]))
                 sweep.drop_new(self.adapter, load_id, self._ours_alone(json.loads(row["new_columns"] or "{}")))
                 QuarantineTable(self.adapter, self.source).hold_again(row["run_id"])
-                Coverage(self.adapter, self.source).forget_load(load_id)
+                Coverage(self.adapter, self.source).forget_window(load_id)
             self.adapter.delete(PENDING, pipeline_name=self.pipeline_name, load_id=load_id)
 
     def _ours_alone(self, new: NewColumns) -> NewColumns:

@@ -122,11 +122,15 @@ class QuarantineTable:
         )
         return [(resource, check) for resource, checks in rows for check in checks.split(", ")]
 
+    def has_released(self, run_id: str) -> bool:
+        where = {"source_section": self.source, "replay_run_id": run_id}
+        return bool(self.adapter.select(REJECTED, ["replay_run_id"], "LIMIT 1", **where))
+
     def hold_again(self, run_id: str) -> None:
         """Undo `release`, for a load that did not land."""
-        where = {"source_section": self.source, "replay_run_id": run_id}
-        if self.adapter.select(REJECTED, ["replay_run_id"], "LIMIT 1", **where):
-            self.adapter.update(REJECTED, {"replayed_at": None, "replay_run_id": None}, **where)
+        if self.has_released(run_id):
+            unmarked = {"replayed_at": None, "replay_run_id": None}
+            self.adapter.update(REJECTED, unmarked, source_section=self.source, replay_run_id=run_id)
 
     def release(self, run_id: str, rows: Mapping[str, str | None]) -> None:
         """Mark every rejection of these rows. Each key maps to None, or to the `row_json` of a row without a key."""

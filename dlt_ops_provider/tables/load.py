@@ -29,6 +29,8 @@ class Reach(BaseModel):
     has_started: bool = False
     """Whether a load has moved the cursor, so that it no longer reads all rows."""
     is_replay: bool = False
+    behind_replay: bool = False
+    """Whether a replay has landed rows that the cursor has yet to reach, and may meet older versions of."""
     reads_again: bool = False
     """Whether it can bring rows that the table has, and that the cursor does not know."""
 

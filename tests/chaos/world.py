@@ -80,7 +80,8 @@ def check_exact(shop, form, size, forgiven):
     if form == "dicts":
         expected |= {f"{table}__lines": sorted(rows * 2) for table, rows in expected.items()}
     for table, rows in expected.items():
-        assert shop.column("n", table) == rows, f"{table} has the wrong rows"
+        found, wanted = Counter(shop.column("n", table)), Counter(rows)
+        assert found == wanted, f"{table} has {list(found - wanted)} and lacks {list(wanted - found)}"
     if form == "dicts":
         assert shop.column("value", "dicts_append__lines__parts") == good
     assert check_replace_is_whole(shop, form) == [size]

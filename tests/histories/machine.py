@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,6 +54,9 @@ class History(RuleBasedStateMachine):
         super().__init__()
         self.folder, self.tally = Path(tempfile.mkdtemp()), Counter() if tally is None else tally
         self.shop = Workshop(self.folder / "project", warehouse_in(self.folder))
+        self.open = ExitStack()
+        if self.shop.warehouse.destination == "duckdb":  # opening the file takes a quarter of a small run
+            self.open.enter_context(self.shop.warehouse.session())("set threads = 1")
         self.upstream, self.tables = Upstream(), Tables()
         self.furthest = {}
         """By resource and cursor, the highest value that an ordinary run has loaded or found loaded."""
@@ -60,6 +64,7 @@ class History(RuleBasedStateMachine):
 
     def teardown(self):
         self.tally["histories"] += bool(self.steps)
+        self.open.close()
         self.shop.warehouse.drop()
         shutil.rmtree(self.folder)
 
@@ -114,7 +119,7 @@ class History(RuleBasedStateMachine):
     @rule(worst=st.sampled_from([2, 1, 2, 0]), dies=DIES)
     def replay(self, worst, dies):
         self.setup = replace(self.setup, worst=worst)
-        self._step("replays", lambda: self.tables.replay(self.setup), dies, trigger="replay")
+        self._step("replays", lambda: self.tables.replay(self.setup, dies), dies, trigger="replay")
 
     @precondition(lambda self: not any(step[0] == "fail" for step in self.steps))
     @rule(edits=EDITS, stages=st.integers(0, 3))
@@ -212,8 +217,9 @@ class History(RuleBasedStateMachine):
         for name in ("rows", "retired"):
             wanted = [(row.v, row.lines if self.setup.has_children else []) for row in getattr(after, name)]
             assert found[name] == wanted, f"{name} are {found[name]}, and should be {wanted}"
-        assert found["notes"] == sorted(after.notes), f"notes are {found['notes']}, and should be {sorted(after.notes)}"
+        notes = sorted(after.notes - (outcome.unsure_notes - set(found["notes"])))
+        assert found["notes"] == notes, f"notes are {found['notes']}, and should be {notes}"
         held = frozenset((name, versions[v]) for name, v in found["held"])
         assert {row.id for _, row in held ^ after.held} <= outcome.unsure, f"held {set(held)}, not {set(after.held)}"
-        self.tables = replace(after, held=held)
+        self.tables = replace(after, held=held, notes=frozenset(notes))
         return found

@@ -75,6 +75,8 @@ class Outcome:
     may_fail: bool = False
     unsure: set = field(default_factory=set)
     """The ids of such rows."""
+    unsure_notes: set = field(default_factory=set)
+    """A replayed version that a newer one beats is noted, unless a try that died has already merged the newer."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Tables:
             unsure={row.id for row in repeats},
         )
 
-    def replay(self, setup):
+    def replay(self, setup, died):
         passing = sorted(row for name, row in self.held if name == setup.name and row.flaw <= setup.worst)
         newest = {row.id: row.v for row in sorted(self.rows)}
         older = [row for row in passing if not setup.appends and row.v < newest.get(row.id, 0)]
@@ -129,7 +131,8 @@ class Tables:
             notes=self.notes | {row.v for row in passed if setup.notes},
             held=frozenset(held - {(setup.name, row) for row in older}),
         )
-        return Outcome(after, unsure={row.id for row in passing if row in self.rows})
+        beaten = {row.v for row in passed if row not in latest and died} - self.notes
+        return Outcome(after, unsure={row.id for row in passing if row in self.rows}, unsure_notes=beaten)
 
     def _with(self, setup, new, is_swept):
         ids = set() if setup.appends else {row.id for row in new}

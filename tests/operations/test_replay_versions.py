@@ -1,6 +1,14 @@
-"""A held row goes to its own table in that table's own way, also where the hints came with the rows."""
+"""A held row lands in its own table's way, and no version is lost to an older one."""
 
 import pytest
+
+from dlt_ops_provider.errors import DestinationError
+from dlt_ops_provider.stages.extract import extract
+from dlt_ops_provider.stages.gate import gate
+from dlt_ops_provider.stages.load import load
+from dlt_ops_provider.stages.preflight import preflight
+from dlt_ops_provider.stages.record import Run
+from tests.harness.faults import dying_before_commit
 
 HOLD = 'on_failure = "quarantine"\ncolumns.n.positive = true'
 SOURCE = """
@@ -41,6 +49,27 @@ def test_a_row_of_another_table_does_not_release_a_held_one_with_its_key(shop):
     shop.configure()
     shop.run(trigger="replay")
     assert (shop.column("n", "a"), shop.column("n", "b")) == ([-1], [1])
+
+
+@pytest.mark.parametrize("hints", [MERGE, 'write_disposition="replace", primary_key="id"'])
+def test_what_a_dead_replay_has_merged_is_not_taken_for_a_newer_version(shop, hints):
+    shop.source(hints, checks=HOLD)
+    shop.run({"id": 1, "n": 1}, {"id": 2, "n": -1})
+    shop.configure()
+    run = shop.advance(preflight, extract, gate, run=Run(source="shop", trigger="replay"))
+    with dying_before_commit(), pytest.raises(DestinationError):
+        shop.advance(load, run=run)
+    again = shop.run(trigger="replay")
+    assert (again.replayed, again.still_held, shop.column()) == (1, 0, [1, 2])
+
+
+def test_an_older_version_does_not_overwrite_one_that_was_replayed_ahead_of_the_cursor(shop):
+    shop.source(MERGE, arguments='c=dlt.sources.incremental("at")', checks=HOLD)
+    changes = [{"id": 1, "at": at, "n": n} for at, n in ((1, 1), (2, 2), (3, -3))]
+    shop.run(changes[0], changes[2])
+    shop.configure()
+    shop.run(trigger="replay")
+    assert (shop.run(changes).rows, shop.column("n")) == (0, [-3])
 
 
 def test_a_merge_that_a_limit_cuts_short_deletes_nothing(shop):
