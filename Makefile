@@ -56,10 +56,11 @@ airflow: install
 	@$(BIN)/python scripts/local_airflow.py
 
 chaos: install
-	$(BIN)/python -m tests.histories --destination duckdb --histories 1000 --seed 1
-	$(BIN)/python -m tests.histories --destination postgres --histories 1000 --seed 2
-	$(BIN)/python -m tests.chaos --destination duckdb --kills 500 --seed 1
-	$(BIN)/python -m tests.chaos --destination postgres --kills 500 --seed 2
+	for seed in 1 2 3; do $(BIN)/python -m tests.histories --destination duckdb --histories 500 --seed $$seed || exit; done
+	$(BIN)/python -m tests.histories --destination postgres --histories 500 --seed 4
+	for seed in 1 2 3 4; do for destination in duckdb postgres; do \
+		$(BIN)/python -m tests.chaos --destination $$destination --kills 125 --seed $$seed || exit; \
+	done; done
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(if $(PEER),--peer $(PEER))

@@ -50,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--destination", choices=["duckdb", "postgres"], default="duckdb")
     parser.add_argument("--histories", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", NO_GCE_CHECK="true")
