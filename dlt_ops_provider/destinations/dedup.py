@@ -126,6 +126,8 @@ class LoadDeduplicator:
             return f"{theirs} > {ours}"
         if load.reach.unit:
             return f"CAST({theirs} AS DECIMAL) > CAST({ours} AS DECIMAL)"
+        if (load.reach.text_sample or "").isdigit():
+            return f"(LENGTH({theirs}) > LENGTH({ours}) OR (LENGTH({theirs}) = LENGTH({ours}) AND {theirs} > {ours}))"
         return f"COALESCE({self._adapter.instant(theirs)} > {self._adapter.instant(ours)}, {theirs} > {ours})"
 
     def _among(self, alias: str, loads: Sequence[Covered]) -> str:

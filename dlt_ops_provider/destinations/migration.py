@@ -20,8 +20,19 @@ NewColumns = dict[str, list[str] | None]
 """For each table of a load, the columns that it adds; None if it adds the table."""
 
 
+def outgrown(adapter: DestinationAdapter, schema: Schema, besides: Sequence[str]) -> set[str]:
+    """The other top-level tables that lack a column, or have a nested one that does. dlt alters them without a row."""
+    roots = {name: utils.get_root_table(schema.tables, name)["name"] or "" for name in schema.data_table_names(True)}
+    others = [name for name, root in roots.items() if root not in besides and not root.lower().startswith("_dlt_")]
+    return {
+        roots[name]
+        for name, present in (adapter.columns_of(others) if others else {}).items()
+        if not present.issuperset(map(str.lower, schema.get_table_columns(name)))
+    }
+
+
 class Migration:
-    """For the top-level tables that a load has files for, and all that are nested in them."""
+    """For the top-level tables that a load has files for or alters, and all that are nested in them."""
 
     def __init__(self, adapter: DestinationAdapter, schema: Schema, roots: Sequence[str]) -> None:
         self._adapter, self._schema = adapter, schema

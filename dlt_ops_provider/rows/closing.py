@@ -65,6 +65,8 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
     if judge.engine.rows_seen < judge.passed:
         raise BypassError(f"the checks of {step.resource.name!r} saw fewer rows than it wrote")
     written = Counter(judge.written)
+    # Where all of its rows were held, a sibling's load of the table is incomplete too.
+    written.update({name: 0 for name in judge.tables if name in package.writer.tables})
     if judge.mode.disposition == "replace" and not reach.is_replay:  # no row at all is a table's new content too
         owned = [t for t in schema.data_tables(seen_data_only=True) if t.get("resource") == step.resource.name]
         for name in (t["name"] or "" for t in owned if t["name"] not in package.writer.tables and "parent" not in t):

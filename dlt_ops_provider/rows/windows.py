@@ -45,7 +45,7 @@ class Timeline:
     @property
     def sample(self) -> Any:
         """A value of the form that the source expects for a bound."""
-        for known in (self.cursor.initial_value, self.resume):
+        for known in (self.cursor.initial_value, self.resume, *self.ahead[:1]):
             if known is not None:
                 return known
         columns = self.resource.columns if isinstance(self.resource.columns, dict) else {}

@@ -9,7 +9,7 @@ from dlt.common.schema import utils
 
 from dlt_ops_provider.destinations import files
 from dlt_ops_provider.destinations.dedup import LoadDeduplicator
-from dlt_ops_provider.destinations.migration import Migration
+from dlt_ops_provider.destinations.migration import Migration, outgrown
 from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
 from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.dlt_bridge.clients import LoadHooks
@@ -48,7 +48,8 @@ class LoadPackage:
             refuse_partial(load.resource, WriteMode.of(schema.tables[load.table]), load.cursor)
             refuse_keyless_overlap(adapter, schema.tables[load.table], load, covered, ctx.source.zone)
         roots = list(dict.fromkeys(load.table for load in manifest.loads))
-        migration = Migration(adapter, schema, roots)
+        has_changed = schema.version_hash != manifest.schema_hash
+        migration = Migration(adapter, schema, [*roots, *(outgrown(adapter, schema, roots) if has_changed else ())])
         store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
         announced = self._landing()
         store.pending.record(manifest.load_id, run.run_id, self._append_tables(), migration.new, announced)

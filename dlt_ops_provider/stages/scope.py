@@ -11,6 +11,7 @@ from dlt.extract import DltSource
 
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
+from dlt_ops_provider.dlt_bridge.resources import key_of
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.rows import windows
 from dlt_ops_provider.rows.cursor import FAR_AHEAD, Bounds
@@ -107,7 +108,7 @@ class Scope:
             return None
         mode, head = WriteMode.of(self.tables[name]), mode_of(line.resource, self._schema)
         ways = [[each.disposition, *each.key, "", *each.merge_key] for each in (mode, head)]
-        return [line.resource.name, line.cursor.cursor_path, bool(line.cursor.lag), *ways]
+        return [line.resource.name, line.cursor.cursor_path, bool(line.cursor.lag), key_of(line.resource), *ways]
 
     def _meets_unknown_rows(self, name: str) -> bool:
         """dlt starts a new cursor from the beginning, and knows the rows at an old one by the key they had then."""

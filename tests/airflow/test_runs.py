@@ -60,7 +60,7 @@ def test_a_failed_gate_fails_the_run_and_all_three_results_are_stored(shop, run_
 
 
 def test_a_ledger_that_fails_does_not_fail_a_healthy_run(shop, run_dag, monkeypatch):
-    monkeypatch.setattr("dlt_ops_provider.stages.ledger._record", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("dlt_ops_provider.stages.ledger.Handoff", lambda *arguments: 1 / 0)
     shop.source()
     shop.feed([{"id": 1}])
     result = run_dag(build_dags(shop.root)["dlt_shop"])

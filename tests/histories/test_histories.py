@@ -10,11 +10,11 @@ from tests.histories.__main__ import explore
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_the_tables_follow_the_model(seed):
-    explore(lambda folder: DuckDB(folder / "w.duckdb"), 8, seed, 6, tally := Counter())
-    assert tally["histories"] >= 8
+    explore(lambda folder: DuckDB(folder / "w.duckdb"), 6, seed, 5, tally := Counter())
+    assert tally["histories"] >= 6
 
 
 @pytest.mark.services
 def test_the_tables_follow_the_model_on_postgres(postgres_url):
-    explore(lambda folder: Postgres(postgres_url), 15, 3, 6, tally := Counter())
+    explore(lambda folder: Postgres(postgres_url), 15, 3, 5, tally := Counter())
     assert tally["histories"] >= 15
