@@ -31,7 +31,8 @@ def test_an_append_that_loses_its_key_repeats_no_row_at_the_boundary(shop, form)
 
 def test_a_siblings_load_retires_nothing_while_all_rows_of_a_resource_are_held(shop):
     code = """
-        hints = dict(table_name="orders", primary_key="id", write_disposition={"disposition": "merge", "strategy": "scd2"})
+        scd2 = {"disposition": "merge", "strategy": "scd2"}
+        hints = dict(table_name="orders", primary_key="id", write_disposition=scd2)
 
         @dlt.source(name="shop")
         def shop_source():

@@ -160,15 +160,15 @@ def plain_dlt(shop, dataset):
 def contents(shop, dataset):
     """By table, its columns and its rows. A nested row is told by its parent's values, as ids are random."""
     facts = "table_name, column_name, data_type, is_nullable, numeric_precision, numeric_scale"
-    columns, found, by_id = defaultdict(dict), {}, {}
+    columns, chains, found = defaultdict(dict), defaultdict(dict), {}
     with shop.warehouse.session() as query:
         for table, name, *kind in query(
             f"select {facts} from information_schema.columns where table_schema = '{dataset}'"
         ):
             if table.startswith("t") and name not in ("_dlt_load_id", "_dlt_root_load_id"):
                 columns[table][name] = kind
-        for table in sorted(columns):
-            by_id = by_id if "__" in table else {}
+        for table in sorted(columns, key=len):
+            by_id = chains[table.partition("__")[0]]
             names, rows = sorted(columns[table]), []
             for values in query(f"select {', '.join(map(shop.warehouse.quote, names))} from {dataset}.{table}"):
                 row = dict(zip(names, values, strict=True))
