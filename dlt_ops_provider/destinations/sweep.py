@@ -27,10 +27,9 @@ def drop_new(adapter: DestinationAdapter, load_id: str, new: NewColumns) -> None
     for table, present in adapter.columns_of(name for name, columns in new.items() if columns != []).items():
         quoted, added = adapter.stored_table(table), new[table]
         if added is None:
-            stamp = adapter.column("_dlt_load_id" if "_dlt_load_id" in present else ROOT_LOAD_ID)
-            _drop_unless(
-                adapter, f"DROP TABLE {quoted}", quoted, f"{stamp} IS NULL OR {stamp} <> {adapter.literal(load_id)}"
-            )
+            stamps = (adapter.column(name) for name in ("_dlt_load_id", ROOT_LOAD_ID) if name in present)
+            of_others = next((f"{each} IS NULL OR {each} <> {adapter.literal(load_id)}" for each in stamps), "TRUE")
+            _drop_unless(adapter, f"DROP TABLE {quoted}", quoted, of_others)
         for column in (adapter.quote(name) for name in added or () if name.lower() in present):
             _drop_unless(adapter, f"ALTER TABLE {quoted} DROP COLUMN {column}", quoted, f"{column} IS NOT NULL")
 

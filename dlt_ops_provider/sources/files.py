@@ -53,11 +53,11 @@ def reading(name: str, reader: DltResource, options: Options, numbers: Collectio
 
     `numbers` names the columns that a check compares with a number.
     """
-    read = inspect.unwrap(function_of(reader))
-    read = _read_jsonl if read.__name__ == "_read_jsonl" else read
+    dlts_own = inspect.unwrap(function_of(reader))
+    read = _read_jsonl if dlts_own.__name__ == "_read_jsonl" else dlts_own
     is_csv = "pandas_kwargs" in inspect.signature(reader).parameters
 
-    @wraps(read, assigned=(), updated=())
+    @wraps(dlts_own, assigned=(), updated=())
     def rows(files: Iterable[Any]) -> Iterator[Any]:
         for file in filter(_is_unread, files) if once else files:
             yield from _csv_pages(read, file, {**_CSV, **options}, numbers) if is_csv else _pages(read, file, options)

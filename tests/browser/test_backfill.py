@@ -27,7 +27,7 @@ def finished(airflow, run_type, count):
     return airflow.api.runs(DAG, run_type=run_type)
 
 
-def ledger(airflow, runs, columns="status, window_start, window_end, records_loaded"):
+def ledger(airflow, runs, columns="status, window_start, window_end, records_loaded + records_skipped"):
     return [
         row
         for run in runs

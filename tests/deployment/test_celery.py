@@ -1,10 +1,11 @@
 """The topology of docker-compose.yaml: two Celery workers that share nothing but Postgres and a bucket."""
 
-import gzip
+import io
 import shutil
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
+import pyarrow.parquet as pq
 import pytest
 
 from dlt_ops_provider.stages.extract import extract
@@ -144,8 +145,11 @@ def test_rows_land_once_when_a_worker_is_killed_during_the_load(airflow, bucket,
     assert bucket.objects("runs/kiosk/") == {}
     assert leaked(secrets, airflow, run, shop) == []
 
-    contents = b"".join(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data for data in handoff.values())
-    assert b'"id":999' in contents
+    contents = b"".join(
+        repr(pq.read_table(io.BytesIO(data)).to_pylist()).encode() if key.endswith(".parquet") else data
+        for key, data in handoff.items()
+    )
+    assert b"'id': 999" in contents
     assert [secret for secret in secrets if secret.encode() in contents] == []
     assert [key for key, data in handoff.items() if "pickle" in key or data[:1] == b"\x80"] == []
 

@@ -50,11 +50,11 @@ def orders(*ids):
     return [{"id": number} for number in ids]
 
 
-def test_two_normalize_workers_load_the_same_rows_as_one(airflow):
+def test_several_files_load_the_same_rows_as_one(airflow):
     pages = [[{"id": n, "lines": [{"sku": n}, {"sku": -n}]} for n in range(at, at + 100)] for at in range(0, 800, 100)]
     one, two = airflow.project("one"), airflow.project("two")
-    for workers, shop in enumerate((one, two), 1):
-        shop.settings(extra=f"[normalize]\nworkers = {workers}\n[sources.data_writer]\nfile_max_items = 100")
+    for rows, shop in ((2000, one), (400, two)):
+        shop.settings(extra=f"[normalize]\nworkers = 2\n[normalize.data_writer]\nfile_max_items = {rows}")
         shop.source(schedule="@manual")
         shop.feed(*pages)
     one.run()
@@ -65,7 +65,7 @@ def test_two_normalize_workers_load_the_same_rows_as_one(airflow):
     lines = "select id, sku from orders o join orders__lines l on l._dlt_parent_id = o._dlt_id order by 1, 2"
     assert two.column() == one.column() == list(range(800))
     assert two.query(lines) == one.query(lines)
-    # Each worker writes a file of its own, and each file is loaded in one transaction.
+    # Each file is loaded in one transaction.
     assert [len(set(shop.column("xmin::text"))) for shop in (one, two)] == [1, 2]
 
 

@@ -112,7 +112,8 @@ def objects(draw, depth, scalars=SCALARS):
         values = draw(objects(depth - 1)) if kind.startswith("object") else scalar
         for _ in range({"objects": 1, "scalars": 1, "lists": 2}.get(kind, 0)):
             values = st.lists(values, max_size=2)
-        fields[draw(NAMES).format(number)] = values | st.none()
+        # Arrow writes broken CSV for a column of its type `null`, so plain dlt cannot load one into Postgres.
+        fields[draw(NAMES).format(number)] = values | st.none() if scalars is SCALARS else values
     return st.fixed_dictionaries({}, optional=fields) if scalars is SCALARS else st.fixed_dictionaries(fields)
 
 
@@ -131,6 +132,8 @@ def examples(draw, kind):
     else:
         row = draw(objects(0, IN_FRAMES) if kind == "frames" else objects(2))
     loads = [[{"id": first + n, **draw(row)} for n in range(3)] for first in (0, 2)]
+    for rows in loads if kind == "frames" else ():
+        rows[-1] = dict.fromkeys(rows[-1]) | {"id": rows[-1]["id"]}
     disposition = draw(st.sampled_from(["'append'", "'replace'", *MERGES[: 1 if kind == "frames" else 3]]))
     hints = f"dict(primary_key='id', write_disposition={disposition}{', columns=Order{n}' * bool(model)})"
     return Example(model, hints, [FORMS[form](rows) for rows in loads])
