@@ -112,8 +112,7 @@ def objects(draw, depth, scalars=SCALARS):
         values = draw(objects(depth - 1)) if kind.startswith("object") else scalar
         for _ in range({"objects": 1, "scalars": 1, "lists": 2}.get(kind, 0)):
             values = st.lists(values, max_size=2)
-        # Arrow writes broken CSV for a column of its type `null`, so plain dlt cannot load one into Postgres.
-        fields[draw(NAMES).format(number)] = values | st.none() if scalars is SCALARS else values
+        fields[draw(NAMES).format(number)] = values | st.none()
     return st.fixed_dictionaries({}, optional=fields) if scalars is SCALARS else st.fixed_dictionaries(fields)
 
 
@@ -132,8 +131,6 @@ def examples(draw, kind):
     else:
         row = draw(objects(0, IN_FRAMES) if kind == "frames" else objects(2))
     loads = [[{"id": first + n, **draw(row)} for n in range(3)] for first in (0, 2)]
-    for rows in loads if kind == "frames" else ():
-        rows[-1] = dict.fromkeys(rows[-1]) | {"id": rows[-1]["id"]}
     disposition = draw(st.sampled_from(["'append'", "'replace'", *MERGES[: 1 if kind == "frames" else 3]]))
     hints = f"dict(primary_key='id', write_disposition={disposition}{', columns=Order{n}' * bool(model)})"
     return Example(model, hints, [FORMS[form](rows) for rows in loads])
@@ -152,9 +149,10 @@ def drawn(kind, count, number):
     return found
 
 
-def plain_dlt(shop, dataset):
+def plain_dlt(shop, dataset, *, stamps=False):
     source = runpy.run_path(str(shop.root / "sales/source/shop.py"))["shop_source"]
-    with dlt_context(shop.root), tempfile.TemporaryDirectory() as folder:
+    options = {"normalize.parquet_normalizer.add_dlt_load_id": stamps}
+    with dlt_context(shop.root, options), tempfile.TemporaryDirectory() as folder:
         pipeline = dlt.pipeline("shop_pipeline", folder, destination=shop.warehouse.destination, dataset_name=dataset)
         pipeline.run(source())
         pipeline.deactivate()
@@ -198,7 +196,7 @@ def test_the_tables_are_those_of_plain_dlt(request, tmp_path, destination, plain
         shop.feed(*(case.loads[load] for case in cases))
         plain_dlt(shop, theirs)
         if is_plain:
-            plain_dlt(shop, ours)
+            plain_dlt(shop, ours, stamps=destination == "postgres" and not plain_first)
         else:
             shop.run()
         if load or not is_plain:
