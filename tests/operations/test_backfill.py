@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.harness.faults import dying_before_commit
+
 
 @pytest.fixture
 def shop(shop):
@@ -44,6 +46,14 @@ def test_chunks_follow_local_days_and_a_repeat_redoes_only_what_failed(shop):
     ]
     assert shop.column() == list(range(71))
     assert set(shop.runs("trigger_source, backfill_id")) == {("backfill", again["backfill_id"])}
+
+
+def test_it_stops_at_a_fault_that_is_not_a_chunks_own(shop):
+    shop.feed(RuntimeError("the API is down"))
+    assert (backfill(shop, end="2026-03-20").exit_code, shop.runs()) == (1, ["failed"] * 3)
+    shop.feed(hourly())
+    with dying_before_commit():
+        assert (backfill(shop).exit_code, len(shop.runs())) == (1, 4)
 
 
 @pytest.mark.parametrize("hints", ["", 'table_name=lambda row: "sales"'], ids=["declared", "chosen"])
