@@ -169,8 +169,11 @@ class Judge:
             given, typed = (_among(batch, landing) for batch in (arrival.given, arrival.typed))
             held_rows.land(given, typed, as_of=arrival.held_by, is_history=self.is_history)
         self.passed += int(keep.sum())
-        self._progress(f"{self.resource.name}: {self.passed:,} rows")
+        self.show_progress()
         return Outcome(verdict.batch, held, discarded)
+
+    def show_progress(self, waiting: int = 0) -> None:
+        self._progress(f"{self.resource.name}: {self.passed + waiting:,} rows")
 
     def destined(self, sample: Any, meta: object, *, columnar: bool) -> Destined:
         name = table_name_for(self.resource, sample, meta)

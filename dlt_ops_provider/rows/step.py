@@ -197,6 +197,8 @@ class RowStep:
             waiting.typed += arrival.typed.items
         if len(waiting.given) >= _WORTH_JUDGING:
             self.flush()
+        elif arrival.form != "row" or len(waiting.given) % 100 == 1:
+            self.judge.show_progress(len(waiting.given))
 
     def _unseen(self) -> ConfigError:
         return ConfigError(

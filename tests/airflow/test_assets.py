@@ -71,7 +71,7 @@ def test_the_event_waits_for_verify_and_clearing_does_not_repeat_it(shop, run_da
 def test_a_window_over_loaded_rows_fires_nothing(shop, run_dag):
     shop.source('primary_key="id"', arguments='c=dlt.sources.incremental("at")')
     shop.run([{"id": 1, "at": "2026-01-01T12:00:00Z"}])
-    window = {"window_start": "2026-01-01T00:00:00+00:00", "window_end": "2026-01-02T00:00:00+00:00"}
+    window = {"start": "2026-01-01T00:00:00+00:00", "end": "2026-01-02T00:00:00+00:00"}
     result = run_dag(build_dags(shop.root)["dlt_shop"], dag_run_kwargs={"conf": window})
     assert (result.success, events(result, table_asset(shop.root, "shop", "orders"))) == (True, [])
     assert shop.runs("records_loaded, records_skipped") == [(1, 0), (0, 1)]
