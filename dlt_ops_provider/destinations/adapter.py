@@ -26,6 +26,8 @@ class DestinationAdapter(ABC):
     """The values of dlt's `file_format` that our Parquet files stand for. With none, they are written anew for dlt."""
     keeps_nul: ClassVar[bool] = True
     most_columns: ClassVar[int] = 2000
+    load_workers: ClassVar[int | None] = None
+    """How many files load at once unless the project says, if not as many as dlt would."""
 
     def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
         self.client = client

@@ -20,6 +20,7 @@ class DuckDBAdapter(DestinationAdapter):
     """One process at a time can open the file; dlt's own connections in that process share ours."""
 
     parquet_serves = ("parquet",)
+    load_workers = 2  # each file takes its memory in this process, and DuckDB has threads of its own
 
     @property
     def file(self) -> Path:
