@@ -76,7 +76,7 @@ class LoadPackage:
 
         # dlt would repeat a job whose COMMIT went unanswered. We repeat the whole load, after the sweep.
         ctx.override({"load.raise_on_max_retries": 1})
-        own_workers = (dlt.config.get(f"{scope}load.workers") for scope in ("", f"{ctx.source.pipeline_name}."))
+        own_workers: list[Any] = [dlt.config.get(f"{at}load.workers") for at in ("", f"{ctx.source.pipeline_name}.")]
         if adapter.load_workers and not any(own_workers):
             ctx.override({"load.workers": adapter.load_workers})
         hooks = LoadHooks(self._target.pipeline.destination, adapter.patch_client, adapter.fence, written, completing)
