@@ -5,14 +5,15 @@
 set -euo pipefail
 
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools/servers"
-PATH="$PATH:$tools/bin"
+PATH="$PATH:$tools/bin:/usr/sbin"
 
 has() { command -v "$1" >/dev/null; }
 
-# Debian and conda-forge give these three packages the same names.
+# Debian and conda-forge give these packages the same names.
 missing() {
   has redis-server || echo redis-server
   has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || echo postgresql
+  has mariadbd || echo mariadb-server
   has docker-compose || docker compose version >/dev/null 2>&1 || echo docker-compose
 }
 

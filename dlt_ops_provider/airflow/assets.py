@@ -26,12 +26,12 @@ def alias_of(source: str) -> AssetAlias:
 
 
 def announce(context: Context, alias: AssetAlias, run: Run) -> None:
-    """Queue an event for each table that got rows. Airflow stores them with the task's success, or not at all."""
-    if run.rows and _was_announced(alias, run):
+    """Queue an event for each table that changed. Airflow stores them with the task's success, or not at all."""
+    if (run.rows or run.shrunk_tables) and _was_announced(alias, run):
         log.info("The Assets of run %s have already fired", run.run_id)
         return
-    for table, rows in run.rows_by_table.items():
-        if rows:
+    for table, rows in (dict.fromkeys(run.shrunk_tables, 0) | run.rows_by_table).items():
+        if rows or table in run.shrunk_tables:
             resources = [name for name, tables in run.tables.items() if table in tables]
             checks = Counter(each.outcome for each in run.results if each.resource in resources)
             extra: dict[str, Any] = {

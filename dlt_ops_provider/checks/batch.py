@@ -39,6 +39,9 @@ def batches_of(item: Any) -> list["Batch"]:
 class Batch:
     """Rows by position. Columns are named as the source names them or as dlt does, and dots reach nested fields."""
 
+    is_untyped = False
+    """Whether it is a table from a format without times, so that ISO text may be one."""
+
     def __init__(self, items: Sequence[Any]) -> None:
         self.items = items
         self._rows: list[Row] | None = None

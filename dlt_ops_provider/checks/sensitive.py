@@ -8,6 +8,7 @@ from typing import Any
 from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.redaction import MASK
 from dlt_ops_provider.tables.names import plain
+from dlt_ops_provider.tables.own import LINE_TEXT
 
 
 class Sensitive:
@@ -26,8 +27,8 @@ class Sensitive:
         return bool(self._paths)
 
     def covers(self, column: str) -> bool:
-        """Whether a column is sensitive, or lies inside one that is."""
-        return any(path in _path(column) for path in self._paths)
+        """Whether a column is sensitive, or lies inside one that is. A line that could not be read may hold any."""
+        return any(path in _path(column) or column.lstrip(".") == LINE_TEXT for path in self._paths)
 
     def hides(self, column: str) -> bool:
         """Whether its value must not be quoted. A value in place of a sensitive field's object may be one."""

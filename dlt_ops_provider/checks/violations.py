@@ -20,7 +20,10 @@ ADVICE = {
     Cause.NEW_COLUMN: "To accept new columns, set schema_contract_evolve_reason for the source",
     Cause.NEW_TABLE: 'To accept new tables, set "tables": "evolve" in the schema_contract',
     Cause.MISSING: "To accept rows without a value, make the column nullable; a key always needs one",
-    Cause.TYPE: "To accept another type, convert the value with add_map, or alter the column in the destination",
+    Cause.TYPE: (
+        "To accept another type, convert the value with add_map (in a CSV file, with dtype or na_values), or alter "
+        "the column in the destination"
+    ),
     Cause.SIZE: (
         "To accept the value whole, widen the column in the destination, or declare a new column's precision and "
         "scale; to accept it rounded, round it with add_map"
@@ -28,6 +31,7 @@ ADVICE = {
     Cause.UNSTORABLE: "No column can store such a value, so repair it with add_map",
     Cause.MODEL: "To accept the change, edit the resource's model or contract",
     Cause.CURSOR: "Convert the cursor's values with add_map, to numbers, times or ISO text",
+    Cause.UNREADABLE: "Correct the line in its file, which the next run reads again",
     Cause.LIMIT: 'To load such a field whole, give it the hint {"data_type": "json"}, or set max_table_nesting',
 }
 
@@ -127,6 +131,9 @@ class Breach(NamedTuple):
 
     def violation(self, count: int | None = None) -> Violation:
         """Of one row, or of `count` rows of which this is the first."""
+        if self.cause == Cause.UNREADABLE:  # its value says where it is, and quotes nothing
+            others = f" (and {count - 1:,} more)" if count and count > 1 else ""
+            return Violation((f"{self.value} {self.problem}{others}",), "schema", (self.label,), self.cause)
         head = f"column {self.label!r} {self.problem}" + ("" if count is None else f" in {count:,} row(s)")
         parts: tuple[str | Quote, ...] = (head,)
         if self.value is not _NO_VALUE:

@@ -16,6 +16,7 @@ from dlt.destinations.sql_jobs import SqlMergeFollowupJob
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.same_rows import SameRows, Side
 from dlt_ops_provider.tables.load import ROOT_LOAD_ID, Covered, TableLoad
+from dlt_ops_provider.tables.own import FILE, FILES
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ class LoadDeduplicator:
 
     def apply(self, loads: Sequence[TableLoad]) -> int:
         """Returns how many of the load's rows the table had already, as they are or in a newer version."""
-        compared = [load for load in loads if self._meets_others(load)]
-        skipped = 0
+        compared = [load for load in loads if self._meets_others(load) and not load.rewritten]
+        skipped = sum(self._yield_to_later_files(load) for load in loads if load.rewritten and self._mode.has_versions)
         if compared:
             self._adapter.expect_many_rows()
             skipped = sum(load.rows for load in loads) - self._leave_out(compared)
@@ -119,6 +120,28 @@ class LoadDeduplicator:
             yield self._same.by(
                 key, Side(False, lambda t: f"NOT {self._among(t, earlier)} AND {t}.{self._stamp} <> {self._load_id}")
             )
+
+    def _yield_to_later_files(self, load: TableLoad) -> int:
+        """A rewritten file replaces its own rows, and not the versions of them that later files have brought."""
+        adapter, column, table = self._adapter, self._adapter.column, self._same.table(self._root, staged=True)
+        file, rewritten = column(FILE), ", ".join(map(adapter.literal, load.rewritten))
+        ranks = (
+            f"(SELECT {column('name')} AS file, max({column('rank')}) AS place FROM {adapter.table(FILES)} "
+            f"WHERE {column('memory')} = {adapter.literal(load.memory or '')} GROUP BY {column('name')})"
+        )
+        key = list(map(adapter.quote, self._mode.key))
+        same_key, is_ours = (" AND ".join(f"t.{name} = {side}.{name}" for name in key) for side in "os")
+        keys = ", ".join(f"o.{name}" for name in key)
+        beaten = (
+            f"(SELECT {keys} FROM {table} AS o JOIN {self._same.table(self._root, staged=False)} AS t ON {same_key} "
+            f"JOIN {ranks} AS ours ON ours.file = o.{file} JOIN {ranks} AS theirs ON theirs.file = t.{file} "
+            f"WHERE o.{file} IN ({rewritten}) AND t.{file} NOT IN ({rewritten}) AND theirs.place > ours.place)"
+        )
+        where = f"EXISTS (SELECT 1 FROM {beaten} AS t WHERE {is_ours})"
+        adapter.expect_many_rows()
+        adapter.execute(f"DELETE FROM {table} AS s WHERE {where}")
+        self._delete_orphans()
+        return load.rows - int(adapter.execute(f"SELECT count(*) FROM {table}")[0][0])
 
     def _is_later(self, load: TableLoad) -> str:
         theirs, ours = (f"{side}.{self._adapter.quote(load.cursor or '')}" for side in "ts")

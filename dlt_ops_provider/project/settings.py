@@ -25,9 +25,12 @@ from dlt_ops_provider.project.values import (
     Tag,
     Zone,
     one_of,
+    parse_duration,
 )
 
 AXES = ("validators", "assertion", "destination", "secret_backend", "alert_sink")
+EVERY = "*"
+"""In the place of a resource's name."""
 
 
 def _one_backend(reference: dict[str, str]) -> dict[str, str]:
@@ -84,24 +87,32 @@ class ProjectSettings(ConfigSection):
     plugins: dict[Annotated[str, one_of(AXES)], dict[str, Name]] = Field(default_factory=dict)
 
 
+def _lag(value: object) -> object:
+    if isinstance(value, int | float) and value < 0:
+        raise ValueError("should not be negative")
+    return value if isinstance(value, int | float) else parse_duration(value)
+
+
 class ResourceHints(ConfigSection):
     """`[sources.<X>.dlt_ops.resources.<name>]`: dlt's hints, for a resource whose code is not the user's own."""
 
     cursor: Name | None = None
     initial_value: Any = None
+    lag: Annotated[float | timedelta, BeforeValidator(_lag)] | None = None
     primary_key: Annotated[list[Name], BeforeValidator(lambda key: [key] if isinstance(key, str) else key)] | None = (
         None
     )
     write_disposition: Annotated[str, one_of(("append", "merge", "replace"))] | None = None
     table_name: Name | None = None
+    exclude_columns: list[Name] = Field(default_factory=list)
+    deletes: Annotated[str, one_of(("mark", "remove"))] | None = None
+    rewritten: Annotated[str, one_of(("replace", "add"))] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, table: Any) -> Any:
         for key in table.keys() - cls.model_fields.keys() if isinstance(table, dict) else ():
             raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
-        if isinstance(table, dict) and "initial_value" in table and "cursor" not in table:
-            raise ValueError("initial_value needs a cursor")
         return table
 
 

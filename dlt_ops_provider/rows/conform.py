@@ -60,15 +60,15 @@ class Conformed:
 
 def conform(batch: Batch, to: Destined, silenced: Collection[int] = ()) -> Conformed:
     """`silenced` rows have no say in the type of a new column."""
-    conformer = _Conformer(to, silenced)
+    conformer = _Conformer(to, silenced, detects=batch.is_untyped or not to.columnar)
     for frame in unnest(batch, to.layout, to.nesting):
         conformer.add(frame)
     return conformer.result
 
 
 class _Conformer:
-    def __init__(self, to: Destined, silenced: Collection[int]) -> None:
-        self._to, self._silenced = to, silenced
+    def __init__(self, to: Destined, silenced: Collection[int], *, detects: bool) -> None:
+        self._to, self._silenced, self._detects = to, silenced, detects
         self.result = Conformed()
 
     def add(self, frame: Frame) -> None:
@@ -127,15 +127,14 @@ class _Conformer:
         if self._silenced and found.kinds:
             heard = (value for value, root in zip(voters, frame.roots, strict=True) if root not in self._silenced)
             voters = [value for value in heard if value is not None] or voters
-        return infer.guess(frame.layout, name, found, voters, detects=not self._to.columnar)
+        return infer.guess(frame.layout, name, found, voters, detects=self._detects)
 
     def _note_voters(self, frame: Frame, found: Field, data_type: str | None) -> None:
-        detects = not self._to.columnar
         self.result.voters.append(
             {
                 int(root)
                 for value, root in zip(found.values, frame.roots, strict=True)
-                if value is not None and infer.natural_type(frame.layout, value, detects=detects) == data_type
+                if value is not None and infer.natural_type(frame.layout, value, detects=self._detects) == data_type
             }
         )
 

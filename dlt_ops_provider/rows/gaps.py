@@ -19,6 +19,8 @@ class Gaps:
     def __init__(self, mode: WriteMode) -> None:
         self.mode = mode
         self.has_held = self._everywhere = False
+        self.files: set[str | None] = set()
+        """Those of which a row is held."""
         self._scopes: set[tuple[Any, ...]] = set()
 
     def add_held(self, rows: Batch, *, own: bool) -> None:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from dlt.common.destination.capabilities import adjust_column_schema_to_capabilities
 from dlt.common.schema.typing import TColumnSchema
 
@@ -33,7 +34,9 @@ def guess(layout: Layout, name: str, found: Field, voters: Iterable[Any], *, det
     if declared := layout.declared.get(name, {}).get("data_type"):
         return Guess({**layout.declared[name], "data_type": declared})
     column: TColumnSchema = {} if found.kinds is not None else arrow_column(found.values.type, capabilities)
-    if not column:
+    if detects and column.get("data_type") == "text":
+        column["data_type"] = natural_type(layout, pc.first(found.values).as_py() or "", detects=True)  # type: ignore[typeddict-item]
+    elif not column:
         values = map(plain, to_values(found.values)) if found.kinds is None else voters
         kinds = (natural_type(layout, value, detects=detects) for value in values if value is not None)
         data_type: Any = schema.get_preferred_type(name) or next(filter(None, kinds), "text")

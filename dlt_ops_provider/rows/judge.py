@@ -28,6 +28,7 @@ from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import TABLES, Form
 from dlt_ops_provider.tables.declared import mode_of
 from dlt_ops_provider.tables.names import plain, plain_set
+from dlt_ops_provider.tables.own import FILE
 from dlt_ops_provider.tables.types import ColumnType
 from dlt_ops_provider.tables.values import Cause, type_of
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -106,6 +107,8 @@ class Judge:
         self.held_rows: Callable[[str | None, WriteMode], HeldRows | None] = lambda table, mode: None
         """Those that were bound for a table, by its name as the resource gives it."""
         self.has_row_hints = False
+        self.file: str | None = None
+        """The one that the next rows are from."""
         self._aliases = list(aliases_of(model_of(resource), set()))
         self._held_hints: str | None = None
         self.is_history = False
@@ -152,6 +155,7 @@ class Judge:
             if not sum(_silence(part, verdict.held) for part in parts):
                 break
         discarded = {part.positions[at] for part in parts for at in part.conformed.tables[0].discarded}
+        discarded -= verdict.breaches.keys()
         earlier = list(self._held_before(arrival, parts))
         duplicates = {
             positions[at]: found
@@ -213,6 +217,7 @@ class Judge:
 
     def _examine(self, arrival: Arrival, parts: list[_Part], earlier: Breaches, markers: set[int]) -> Verdict:
         breaches, exempt = {at: list(found) for at, found in earlier.items()}, set(markers)
+        no_rows = {at for at, found in earlier.items() if found[0].cause == Cause.UNREADABLE}
         for part in parts:
             part.silenced |= (
                 {at for at, position in enumerate(part.positions) if position in earlier} if earlier else set()
@@ -233,8 +238,8 @@ class Judge:
             for at in part.conformed.tables[0].discarded:
                 exempt.add(part.positions[at])
                 breaches.pop(part.positions[at], None)
-        breaches = {at: found for at, found in breaches.items() if found}
-        return self.engine.examine(arrival.given, self._stored(arrival.typed, parts), breaches, exempt)
+        breaches = {at: found for at, found in breaches.items() if found} | {at: earlier[at] for at in no_rows}
+        return self.engine.examine(arrival.given, self._stored(arrival.typed, parts), breaches, exempt | no_rows)
 
     def _stored(self, typed: Batch, parts: list[_Part]) -> Batch:
         if len(parts) == 1 and len(parts[0].batch) == len(typed):
@@ -246,9 +251,10 @@ class Judge:
         return StoredBatch(typed, added, (), respelt) if parts else typed
 
     def _added(self, part: _Part) -> dict[str, Any]:
-        """The load timestamp. scd2 would take a new one for a new version of every row."""
+        """The file, and the load timestamp. scd2 would take a new one for a new version of every row."""
+        added = {part.to.layout.layouts.own(FILE): pa.scalar(self.file)} if self.file else {}
         if not self._stamp or WriteMode.of(part.to.layout.table).keeps_history:
-            return {}
+            return added
         column, moment = self._stamp
         name = part.to.layout.names.of((column,))
         if (own := part.conformed.tables[0].fields.get(name)) and not own.is_empty:
@@ -256,7 +262,7 @@ class Judge:
                 f"resource {self.resource.name!r} has its own column {column!r}, which load_timestamp_column would "
                 "overwrite; choose another name under [dlt_ops]"
             )
-        return {name: pa.scalar(moment, pa.timestamp("us", "UTC"))}
+        return added | {name: pa.scalar(moment, pa.timestamp("us", "UTC"))}
 
     def _write(self, part: _Part, keep: Any) -> None:
         package = self.package
@@ -274,7 +280,9 @@ class Judge:
             for at, row in zip(positions, arrival.given.take(positions).rows, strict=True):
                 table = next((part.name for part in parts if part.has(at)), None)
                 if table not in declared:
-                    declared[table] = Declarations(aliases=self._aliases, table=table and self._row_hints(arrival, at))
+                    declared[table] = Declarations(
+                        aliases=self._aliases, table=table and self._row_hints(arrival, at), file=self.file
+                    )
                 self.package.quarantine.add(self.resource.name, table, row, held[at], arrival.form, declared[table])
 
     def _row_hints(self, arrival: Arrival, at: int) -> str | None:

@@ -17,7 +17,7 @@ from dlt_ops_provider.rows.layout import Layouts, LiveColumns
 from dlt_ops_provider.rows.links import link
 from dlt_ops_provider.rows.rejects import QuarantineWriter
 from dlt_ops_provider.rows.write import PackageWriter
-from dlt_ops_provider.tables.own import REJECTED, TABLES
+from dlt_ops_provider.tables.own import FILES, REJECTED, TABLES
 from dlt_ops_provider.tables.types import Storage
 
 
@@ -30,7 +30,7 @@ class Package:
     def __init__(
         self, source: Source, run_id: str, folder: Path, storage: Storage, live: LiveColumns, file_rows: int | None
     ) -> None:
-        self.source = source
+        self.source, self.folder = source, folder
         self.writer = PackageWriter(folder, file_rows)
         self.quarantine = QuarantineWriter(source, run_id, lambda rows: self.add_own(TABLES[REJECTED], rows))
         self.lock = threading.RLock()
@@ -54,7 +54,9 @@ class Package:
             batch, Destined(layout, {"tables": "evolve", "columns": "evolve", "data_type": "freeze"}, 0, True)
         )
         assert not conformed.breaches, conformed.breaches
-        self.writer.add(list(link(batch, conformed, np.ones(len(batch), bool), self.load_id, {}, with_ids=True)))
+        self.writer.add(
+            list(link(batch, conformed, np.ones(len(batch), bool), self.load_id, {}, with_ids=table["name"] != FILES))
+        )
 
     def finish_schema(self) -> Schema:
         """The schema as this load will store it."""

@@ -11,6 +11,7 @@ from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import Form, encode_row, without_secrets
 
 _PAGE = 5000
+_NOTHING = Declarations()
 
 
 class QuarantineWriter:
@@ -41,7 +42,7 @@ class QuarantineWriter:
             "rejected_at": self._at,
             "table_name": table and table.encode(errors="replace").decode(),
             "row_shown": None if shown == encoded["row_json"] else shown,
-            "declared": declared.model_dump_json(exclude_defaults=True) if declared.table or declared.aliases else None,
+            "declared": declared.model_dump_json(exclude_defaults=True) if declared != _NOTHING else None,
             **encoded,
         }
         self._records.append(record)

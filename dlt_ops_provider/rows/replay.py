@@ -23,6 +23,7 @@ from dlt_ops_provider.rows.held import compare
 from dlt_ops_provider.rows.judge import Arrival
 from dlt_ops_provider.rows.layout import Layout
 from dlt_ops_provider.rows.lookup import loaded_twins
+from dlt_ops_provider.rows.read import unreadable
 from dlt_ops_provider.rows.step import RowStep
 from dlt_ops_provider.store.row_json import TABLES, decode_row, form_of, is_columnar
 from dlt_ops_provider.tables.load import Covered, Reach
@@ -105,6 +106,7 @@ class Replay:
         )
         meta = TableNameMeta(first.held.table_name or "") if named else None
         step.judge.take_held_hints(first.held.declarations.table)
+        step.judge.file = first.held.declarations.file
         given = Batch([each.row for each in page.candidates])
         validated = step.validate(given)
         arrival = Arrival(
@@ -113,6 +115,7 @@ class Replay:
         cursor = step.follow(step.bounds.declared) if step.bounds.declared is not None else None
         if cursor:
             cursor.require_usable(step.cursor_side(given, arrival.typed), arrival.breaches)
+        arrival.breaches |= unreadable(given.rows)
         left_out = self._left_out(step, page.candidates, arrival) | validated.discarded
         self.stayed["its contract would discard it"] += len(validated.discarded)
         candidates = [each for at, each in enumerate(page.candidates) if at not in left_out]

@@ -21,6 +21,7 @@ from dlt_ops_provider.rows.handing import as_table, deepest_field, detached, for
 from dlt_ops_provider.rows.judge import Arrival, Judge, Outcome
 from dlt_ops_provider.rows.layout import LimitError
 from dlt_ops_provider.rows.model import ModelValidator, Validated
+from dlt_ops_provider.rows.read import BadLines, Read, unreadable
 from dlt_ops_provider.rows.unnest import DEEPEST
 from dlt_ops_provider.store.row_json import TABLES, Form
 
@@ -67,6 +68,9 @@ class RowStep:
             try:
                 if isinstance(item, Envelope):
                     return self.on_envelope(self, item)
+                if isinstance(item, Read) and item.file != self.judge.file:
+                    self.flush()
+                    self.judge.file = item.file
                 if meta is not None:
                     meta = self._take_hints(meta)
                 return self._handle(item, meta, None if incremental is None else self.follow(incremental))
@@ -105,6 +109,7 @@ class RowStep:
         if outcome.held:
             held = arrival.typed.take(sorted(outcome.held))
             self.judge.gaps.add_held(held, own=True)
+            self.judge.gaps.files.add(self.judge.file)
             for gaps in self.watchers:
                 gaps.add_held(held, own=False)
         if self.cursor and moves_cursor:
@@ -148,6 +153,8 @@ class RowStep:
         if type(item) is dict:
             form: Form = "row"
             batches = [Batch([item])]
+        elif isinstance(item, Read):
+            form, batches = item.form, [item.batch]
         else:
             form, batches = form_of_item(item), batches_of(item)
             if isinstance(next(iter(batches[0].items), None), Relation):
@@ -158,7 +165,7 @@ class RowStep:
                 self.judge.take_empty(
                     whole, meta, materialize=form in TABLES or isinstance(item, MaterializedEmptyList)
                 )
-            elif len(whole) <= _MOST_AT_ONCE or (form in TABLES and not self.validator):
+            elif len(whole) <= _MOST_AT_ONCE or (isinstance(whole, TableBatch) and not self.validator):
                 onward += self._take(whole, meta, form, cursor)
             else:
                 for start in range(0, len(whole), _MOST_AT_ONCE):
@@ -170,6 +177,9 @@ class RowStep:
         return iter(onward) if len(onward) > 1 and self.feeds else onward[0] if onward else None
 
     def _take(self, given: Batch, meta: Any, form: Form, cursor: Cursor | None) -> list[Any]:
+        if isinstance(given, BadLines):
+            self.flush()
+            return self.pass_on(Arrival(given, given, unreadable(given.rows), [meta] * len(given), form))[0]
         validated = self.validate(given)
         arrival = Arrival(given, validated.batch, validated.breaches, [meta] * len(given), form)
         old = cursor.sift(self.cursor_side(given, arrival.typed), arrival.typed, arrival.breaches) if cursor else set()
@@ -180,7 +190,8 @@ class RowStep:
             arrival = arrival.without(old | validated.discarded)
             if not len(arrival.given):
                 return []
-        if form in TABLES or not self._may_wait or len(arrival.given) >= _WORTH_JUDGING or arrival.breaches:
+        is_table = form in TABLES or isinstance(given, TableBatch)
+        if is_table or not self._may_wait or len(arrival.given) >= _WORTH_JUDGING or arrival.breaches:
             self.flush()
             return self.pass_on(arrival)[0]
         self._wait(arrival)

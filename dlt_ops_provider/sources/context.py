@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 
 import dlt
 from dlt.common.configuration.exceptions import ConfigFieldMissingException
@@ -24,6 +24,7 @@ from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.project.settings import SecretReferences
 from dlt_ops_provider.sources import builtin, secrets
 from dlt_ops_provider.sources.placeholder_secrets import with_placeholders
+from dlt_ops_provider.sources.reader import Reader
 from dlt_ops_provider.tables.annotations import field_names
 from dlt_ops_provider.tables.names import plain
 
@@ -45,6 +46,8 @@ class SourceContext:
     host: Host = field(default_factory=Host)
     placeholders: dict[str, object] = field(default_factory=dict, init=False)
     """The made-up settings that `describe_source` has needed."""
+    reader: Reader = field(init=False, repr=False)
+    """That of the source that was built last."""
     _overrides: ConfigProvider = field(init=False, repr=False)
 
     @cached_property
@@ -63,6 +66,8 @@ class SourceContext:
             "destination.replace_strategy": "insert-from-staging",
             # Two sources that merge through one staging dataset truncate each other's rows.
             "destination.staging_dataset_name_layout": f"%s_staging_{self.name}",
+            # Taken in turns, every table of a database would hold a connection and a batch at once.
+            **({"extract.next_item_mode": "fifo"} if self.source.settings.uses else {}),
         }
         with dlt_context(self.project.root, defaults) as self._overrides, user_code.importable(self.project.root):
             self.override(PINNED)
@@ -105,17 +110,15 @@ class SourceContext:
     def build_source(self) -> DltSource:
         """Call the source's function. Its secrets must be in use already."""
         root = self.project.root
-        factory: Callable[[], DltSource] = partial(
-            builtin.build, self.project, self.source, offline=bool(self.placeholders)
-        )
-        if not self.source.settings.uses:
-            factory = user_code.source_factory(root, self.project.module(self.name))
+        factory = None if self.source.settings.uses else user_code.source_factory(root, self.project.module(self.name))
         try:
-            source = factory()
-            builtin.apply_hints(self.source, source)
+            source, self.reader = (
+                (factory(), Reader(self.project, self.source))
+                if factory
+                else builtin.build(self.project, self.source, offline=bool(self.placeholders))
+            )
+            self.reader.hint(source)
             _refuse_unknown_sensitive(self.source, source)
-            if self.source.settings.uses:
-                builtin.read_rows_once(self.project, self.source, source)
         except DltOpsError:
             raise
         except ConfigFieldMissingException as error:

@@ -11,7 +11,7 @@ from dlt.common.schema import Schema
 from dlt.common.schema.utils import pipeline_state_table
 from dlt.extract import DltSource
 
-from dlt_ops_provider.checks.findings import Finding, refusal
+from dlt_ops_provider.checks.findings import refusal
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.types import Load
 from dlt_ops_provider.destinations.target import LiveTables, Target
@@ -32,6 +32,7 @@ from dlt_ops_provider.rows.step import RowStep
 from dlt_ops_provider.rows.stream import stream
 from dlt_ops_provider.rows.wiring import wire
 from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.sources.reader import Conclusion, Destination
 from dlt_ops_provider.stages.handoff import Handoff, Manifest, write_package
 from dlt_ops_provider.stages.past import Past
 from dlt_ops_provider.stages.record import Run
@@ -56,13 +57,12 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         capabilities_of(target.pipeline),
     ):
         source, declared = checked_source(ctx, run)
-        stored, live, past = _restore(ctx, run, source, target, spill, declared.plan.needing_history)
-        base_hash = stored.stored_version_hash if stored else None
+        stored, base_hash, live, past = _restore(ctx, run, source, target, spill, declared.plan.needing_history)
         replay = past.replay(source) if run.is_replay else None
         plan = (
             row_by_row(declared.plan, [each.name for each in source.resources.extracted]) if replay else declared.plan
         )
-        scope = Scope(ctx.source, run, source, target, _as_of_now(target, source, stored, live))
+        scope = Scope(ctx.source, run, source, target, stored)
         if run.window:
             _detach_from_state(target, source)
         package = Package(ctx.source, run.run_id, folder, target.storage, live, _rows_in_a_file())
@@ -84,9 +84,10 @@ def extract(ctx: SourceContext, run: Run) -> Run:
                 hides_rows=bool(ctx.source.settings.uses and Sensitive.of(ctx.project, ctx.source)),
             )
         closed = close(package, steps, scope.reaches, bool(checkpoints.interruptions)) if is_whole else Closed()
+        concluded = ctx.reader.conclude(package, steps, closed.loads) if is_whole else Conclusion()
 
         rows = {step.resource.name: 0 for step in steps if step.judge.loads} | by_resource(closed.loads)
-        findings: list[Finding] = []
+        findings = concluded.findings
         for step in steps:
             name = step.resource.name
             load = Load(rows.get(name, step.judge.passed), past.counts.get(name, ()), windowed=bool(run.window))
@@ -97,7 +98,9 @@ def extract(ctx: SourceContext, run: Run) -> Run:
             checked_at=datetime.now(UTC),
             findings=findings,
             loads=closed.loads,
-            released=past.released | (replay.marks if replay else {}),
+            released=past.released | past.held_of(concluded.rewritten) | (replay.marks if replay else {}),
+            deletions=concluded.deletions,
+            files_table=concluded.files_table,
             schema_hash=base_hash,
         )
         will_load = not (run.dry or refusal(ctx.name, findings))
@@ -111,6 +114,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         manifest_digest=digest,
         rows_by_resource=rows,
         rows_by_table=by_table(closed.loads),
+        shrunk_tables=concluded.shrunk_tables,
         tables=tables_of(source, package.layouts.schema),
         rejected=rejected + (replay.stayed.total() - replay.failed if replay else 0),
         skipped=closed.skipped + (replay.skipped if replay else 0),
@@ -125,14 +129,16 @@ def extract(ctx: SourceContext, run: Run) -> Run:
 
 def _restore(
     ctx: SourceContext, run: Run, source: DltSource, target: Target, spill: Path, needing_history: Collection[str]
-) -> tuple[Schema | None, LiveTables, Past]:
+) -> tuple[Schema | None, str | None, LiveTables, Past]:
     """Take from the destination all that the extract needs, so that it is free while the source is read."""
     past = Past(ctx.source, run, target, spill)
+    is_ordinary = not (run.window or run.is_replay)
     if run.dry and target.is_absent:
-        return None, LiveTables(target), past
+        ctx.reader.recall(source, Destination(target, None, None, is_ordinary))
+        return None, None, LiveTables(target), past
     with target.connected():
         stored = target.restore(source.schema.name)
-        store = target.adapter and Store(target.adapter, ctx.source)
+        store = Store(target.adapter, ctx.source) if target.adapter else None
         if not run.dry:
             refuse_if_overtaken(ctx, target, run)
             if store:
@@ -141,20 +147,22 @@ def _restore(
         live.read(
             [*(stored.tables if stored else ()), *(table for tables in tables_of(source).values() for table in tables)]
         )
+        base_hash = stored.stored_version_hash if stored else None
+        _as_of_now(target, source, stored, live)
+        ctx.reader.recall(source, Destination(target, stored, store, is_ordinary))
         if store:
             past.read(store, source, needing_history)
     stay_ahead_of(run.base_load_id)
-    return stored, live, past
+    return stored, base_hash, live, past
 
 
-def _as_of_now(target: Target, source: DltSource, stored: Schema | None, live: LiveTables) -> Schema | None:
-    """The stored schema, less what the destination lacks and what the source has withdrawn."""
+def _as_of_now(target: Target, source: DltSource, stored: Schema | None, live: LiveTables) -> None:
+    """Take out of the stored schema what the destination lacks and what the source has withdrawn."""
     if stored:
         if target.adapter:
             forget_missing(stored, live)
         forget_withdrawn(stored, source)
         use_schema(target.pipeline, stored)
-    return stored
 
 
 def _rows_in_a_file() -> int | None:

@@ -25,7 +25,7 @@ from dlt_ops_provider.errors import DltOpsError, HandoffError, StaleRunError
 from dlt_ops_provider.project.scratch import state_dir
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
-from dlt_ops_provider.tables.load import TableLoad
+from dlt_ops_provider.tables.load import Deletion, TableLoad
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,9 @@ class Manifest(BaseModel):
     loads: list[TableLoad] = []
     released: dict[str, str | None] = {}
     """The held rows that this load lands."""
+    deletions: list[Deletion] = []
+    files_table: str | None = None
+    """The table of the files that the package has records of."""
     schema_hash: str | None = None
     """Of the stored schema that the extract began with."""
     files: dict[str, str] = {}

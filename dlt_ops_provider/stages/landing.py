@@ -1,14 +1,17 @@
 """A run's package on its way into the destination: announced, held against the tables, and handed to dlt."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dlt
+import pyarrow.parquet as pq
 from dlt.common.schema import utils
 
-from dlt_ops_provider.destinations import files
+from dlt_ops_provider.destinations import files, removal
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.dedup import LoadDeduplicator
 from dlt_ops_provider.destinations.migration import Migration, outgrown
 from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
@@ -27,12 +30,21 @@ from dlt_ops_provider.store.ledger import Landing
 from dlt_ops_provider.tables.load import ROOT_LOAD_ID, by_resource, by_table, take_off
 from dlt_ops_provider.tables.write_mode import WriteMode
 
+log = logging.getLogger(__name__)
+
+_DELETIONS = {
+    "remove": "removed, as the source no longer has them",
+    "mark": "marked as deleted",
+    "unmark": "no longer marked as deleted, as the source has them again",
+}
+
 
 class LoadPackage:
     """The files in `folder` are used up."""
 
     def __init__(self, ctx: SourceContext, run: Run, target: Target, manifest: Manifest, folder: Path) -> None:
         self._ctx, self._run, self._target, self._manifest = ctx, run, target, manifest
+        self._folder = folder
         self._schema, self._state = read_package(folder)
         self._files: dict[str, list[Path]] = defaultdict(list)
         for file in sorted(folder.glob("*.parquet")):
@@ -86,6 +98,16 @@ class LoadPackage:
             raise BypassError("dlt has loaded without calling our hooks")
         return self._landing()
 
+    def delete(self, adapter: DestinationAdapter) -> None:
+        """Once the load has landed. If this is cut short, the next run finds the same rows gone."""
+        for each in self._manifest.deletions:
+            keys = pq.read_table(self._folder / each.file)
+            if each.action == "remove":
+                removal.delete_keys(adapter, each.table, keys)
+            else:
+                removal.mark_keys(adapter, each.table, keys, self._run.started_at if each.action == "mark" else None)
+            log.info("%s: %s row(s) %s", each.table, f"{each.rows:,}", _DELETIONS[each.action])
+
     def load(self) -> None:
         self._ctx.host.progress("load")
         pipeline, schema = self._target.pipeline, self._schema
@@ -100,6 +122,9 @@ class LoadPackage:
 
     def _landing(self) -> Landing:
         run, loads = self._run, self._manifest.loads
+        table, tables = self._manifest.files_table, self._schema.tables
+        chain: list[Any] = [{"name": table}] * bool(table)
+        chain += utils.get_nested_tables(tables, table, include_self=False) if table and table in tables else []
         rows = dict.fromkeys(run.rows_by_resource, 0) | by_resource(loads)
         return Landing(
             rows=rows,
@@ -109,6 +134,7 @@ class LoadPackage:
             skipped=run.skipped + run.rows - sum(rows.values()),
             error=run.interruption and f"{PartialLoadError.__name__}: {run.interruption}",
             unverified=run.verifies,
+            from_files={each["name"]: each.get("parent") for each in chain},
         )
 
     def _append_tables(self) -> dict[str, str]:

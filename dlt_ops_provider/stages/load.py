@@ -64,8 +64,9 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> tuple[Landing | None
             rivals = [] if run.window else store.ledger.runs(status="running")
             with _fetched(ctx, run, target) as package:
                 landing = package.land(store)
-            if not store.pending.has_landed(load_id):  # dlt returns quietly when a signal cuts a load short
-                raise InterruptedError(f"load {load_id} was stopped before it finished")
+                if not store.pending.has_landed(load_id):  # dlt returns quietly when a signal cuts a load short
+                    raise InterruptedError(f"load {load_id} was stopped before it finished")
+                package.delete(target.adapter)
             loaded, held, skipped = (f"{n:,}" for n in (sum(landing.rows.values()), landing.rejected, landing.skipped))
             log.info("Loaded %s rows; quarantined %s to _dlt_rejected; skipped %s", loaded, held, skipped)
             with _bookkeeping():

@@ -68,6 +68,11 @@ class Past:
         """The held rows that this extract's load lands."""
         return {key: row for each in self._informed for key, row in each.released.items()}
 
+    def held_of(self, files: Collection[str]) -> dict[str, str | None]:
+        """The held rows that are from these files."""
+        rows = (row for each in self._held.values() for row in each if files and row.declarations.file in files)
+        return {row.key(self._config.name): None for row in rows}
+
     def _held_rows(self, step: RowStep, reach: Reach, table: str | None, mode: WriteMode) -> HeldRows | None:
         if not (
             rows := [row for row in self._held[step.resource.name] if not table or row.table_name in (None, table)]

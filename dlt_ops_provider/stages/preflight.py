@@ -10,6 +10,7 @@ from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import DestinationBusyError
 from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.sources.reader import Destination
 from dlt_ops_provider.stages.entries import ledger_row
 from dlt_ops_provider.stages.handoff import Handoff
 from dlt_ops_provider.stages.record import Run
@@ -59,6 +60,7 @@ def _check_window(ctx: SourceContext, run: Run, source: DltSource, target: Targe
     """Refuse now what load would refuse after the whole extract."""
     if stored := target.restore(source.schema.name):
         forget_withdrawn(stored, source)
+    ctx.reader.recall(source, Destination(target, stored, store, is_ordinary=False))
     scope = Scope(ctx.source, run, source, target, stored)
     scope.bind()
     static = [

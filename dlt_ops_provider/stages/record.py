@@ -76,6 +76,8 @@ class Run(BaseModel):
     manifest_digest: str | None = None
     rows_by_resource: dict[str, int] = {}
     rows_by_table: dict[str, int] = {}
+    shrunk_tables: list[str] = []
+    """Those that lose rows which the source no longer has."""
     tables: dict[str, list[str]] = {}
     """The top-level tables of each resource, whether or not this load has rows for them."""
     rejected: int = 0

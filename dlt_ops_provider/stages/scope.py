@@ -35,6 +35,7 @@ class Scope:
     def __init__(self, config: Source, run: Run, source: DltSource, target: Target, stored: Schema | None) -> None:
         """The target's pipeline has restored its state, and `stored` is its schema."""
         self._run, self._source, self._schema = run, source, stored or source.schema
+        self._is_builtin = bool(config.settings.uses)
         self._lines = windows.timelines(config, source, target.pipeline.state)
         if target.adapter and not (run.window or run.is_replay) and self._forget_far_values(target):
             self._lines = windows.timelines(config, source, target.pipeline.state)
@@ -121,6 +122,8 @@ class Scope:
             else:  # format 1
                 was_replayed = _REPLAYED in resource_states(self._state, self._source.name).get(name, {})
                 same_key = set(WriteMode.of(loaded[table]).key) == set(WriteMode.of(self.tables[name]).key)
+                # A keyless row is known by a hash of its values, which our readers give in other forms than dlt's did.
+                same_key &= bool(key_of(line.resource) or not self._is_builtin)
                 is_known = same_key and not (was_replayed or line.cursor.allow_external_schedulers)
             if not (is_known and line.started):
                 return True

@@ -1,8 +1,9 @@
-"""What we keep beside the data: runs, check results, quarantined rows, pending loads and coverage."""
+"""What we keep beside the data: runs, check results, quarantined rows, pending loads, coverage and files."""
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.store.coverage import Coverage
+from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.ledger import Ledger
 from dlt_ops_provider.store.pending import PendingLoads
 from dlt_ops_provider.store.quarantine import QuarantineTable
@@ -17,3 +18,4 @@ class Store:
         self.quarantine = QuarantineTable(adapter, source.name)
         self.pending = PendingLoads(adapter, source.name, source.pipeline_name)
         self.coverage = Coverage(adapter, source.name)
+        self.files = FileRecords(adapter, source.name)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.tables.load import Covered, TableLoad
-from dlt_ops_provider.tables.own import COVERAGE, RUNS
+from dlt_ops_provider.tables.own import COVERAGE, PENDING, RUNS
 
 
 @dataclass
@@ -19,20 +19,28 @@ class Coverage:
 
     def read(self) -> list[Covered]:
         """With those that format 1 has in its ledger alone, which stand for every table."""
-        names = ["table_name", "run_id", "load_id", "window_start", "window_end"]
-        rows = (
-            self.adapter.select(COVERAGE, names, source_section=self.source)
-            if self.adapter.own_columns(COVERAGE)
-            else []
-        )
+        present = self.adapter.own_columns(COVERAGE)
+        names = ["table_name", "run_id", "load_id", "window_start", "window_end", *{"cursor_path"} & present]
+        rows = self.adapter.select(COVERAGE, names, source_section=self.source) if present else []
         return [
-            Covered(row["table_name"], row["run_id"], row["load_id"], _window(row["window_start"], row["window_end"]))
+            Covered(
+                row["table_name"],
+                row["run_id"],
+                row["load_id"],
+                _window(row["window_start"], row["window_end"]),
+                row.get("cursor_path"),
+            )
             for row in rows
         ] + self._in_ledger()
 
+    def landed_windows(self) -> list[Covered]:
+        windows = [each for each in self.read() if each.window and each.cursor_path]
+        pending = self.adapter.select(PENDING, ["load_id"]) if windows else []
+        return [each for each in windows if {"load_id": each.load_id} not in pending]
+
     def record(self, run_id: str, load_id: str, loads: Iterable[TableLoad]) -> None:
-        windows = {load.table: load.reach.window for load in loads if load.reach.window or load.reach.is_replay}
-        self._insert(Covered(table, run_id, load_id, window) for table, window in windows.items())
+        reaches = {load.table: load.reach for load in loads if load.reach.window or load.reach.is_replay}
+        self._insert(Covered(table, run_id, load_id, each.window, each.cursor_path) for table, each in reaches.items())
 
     def take_over_ledger(self) -> None:
         """Copy what only the ledger knows, before its rows are pruned."""
@@ -71,6 +79,7 @@ class Coverage:
                 "load_id": each.load_id,
                 "window_start": each.window and each.window.start,
                 "window_end": each.window and each.window.end,
+                "cursor_path": each.cursor_path,
                 "recorded_at": datetime.now(UTC),
             }
             for each in covered

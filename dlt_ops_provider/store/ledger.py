@@ -61,6 +61,8 @@ class Landing(BaseModel):
     tables: dict[str, int] = {}
     gated: dict[str, int] = {}
     """By resource, the rows that passed the gate, before those that the table had were left out."""
+    from_files: dict[str, str | None] = {}
+    """If it has records of files: their table and those nested in it, each with its parent."""
 
 
 class RunRow(BaseModel):

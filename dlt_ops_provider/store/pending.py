@@ -13,6 +13,7 @@ from dlt_ops_provider.destinations import sweep
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.migration import NewColumns
 from dlt_ops_provider.store.coverage import Coverage
+from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.ledger import Landing, Ledger
 from dlt_ops_provider.store.quarantine import QuarantineTable
 from dlt_ops_provider.tables.own import PENDING
@@ -76,9 +77,10 @@ class PendingLoads:
         for row in self.adapter.select(PENDING, columns, pipeline_name=self.pipeline_name):
             load_id = row["load_id"]
             if self.has_landed(load_id):
-                Ledger(self.adapter, self.source).complete(
-                    row["run_id"], load_id, Landing.model_validate_json(row["landing"])
-                )
+                landing = Landing.model_validate_json(row["landing"])
+                if landing.from_files:
+                    FileRecords(self.adapter, self.source).settle(load_id, landing.from_files)
+                Ledger(self.adapter, self.source).complete(row["run_id"], load_id, landing)
             else:
                 log.info("Removing the rows of unfinished load %s", load_id)
                 sweep.delete_rows(self.adapter, load_id, json.loads(row["append_tables"]))

@@ -20,6 +20,8 @@ class Declarations(BaseModel):
     """Its table's hints as dlt's typed JSON, where they came with the rows."""
     aliases: list[list[str]] = []
     """For each field of its model that has several names, those."""
+    file: str | None = None
+    """The file that it is from."""
 
 
 class QuarantinedRow(BaseModel):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -51,6 +51,21 @@ class TableLoad(BaseModel):
     """Whether rows are missing that would otherwise be deleted: held, behind the cursor, or not part of a replay."""
     scopes: str | None = None
     """If so, the merge keys that lack rows, as dlt's typed JSON. None where any may."""
+    rewritten: list[str] = []
+    """The files that it has read again from their start, and that keep their rank among those of `memory`."""
+    memory: str | None = None
+
+
+class Deletion(BaseModel):
+    """Rows of a table that its source no longer has. Their keys are in a file of the hand-off."""
+
+    table: str
+    action: Literal["remove", "mark", "unmark"]
+    rows: int
+
+    @property
+    def file(self) -> str:
+        return f"{self.table}.{self.action}.keys"
 
 
 class Covered(NamedTuple):
@@ -61,6 +76,7 @@ class Covered(NamedTuple):
     run_id: str
     load_id: str
     window: Window | None
+    cursor_path: str | None = None
 
 
 def by_resource(loads: Iterable[TableLoad]) -> dict[str, int]:

@@ -8,10 +8,18 @@ RUNS = "_dlt_ops_runs"
 CHECKS = "_dlt_ops_checks"
 PENDING = "_dlt_ops_pending_loads"
 COVERAGE = "_dlt_ops_coverage"
+FILES = "_dlt_ops_files"
 REJECTED = "_dlt_rejected"
 
+FILE = "_dlt_file"
+"""In a table of a file source, where each row is from."""
+DELETED_AT = "_dlt_deleted_at"
+"""In a table with `deletes = "mark"`, when a row was found to be gone."""
+LINE_TEXT = "_dlt_text"
+"""In the held row that stands for a line that could not be read."""
 
-def _table(name: str, partition_by: str, **types: str) -> TTableSchema:
+
+def _table(name: str, /, partition_by: str, **types: str) -> TTableSchema:
     columns: dict[str, dict[str, Any]] = {
         column: {"name": column, "data_type": data_type, "nullable": True} for column, data_type in types.items()
     }
@@ -89,6 +97,22 @@ TABLES = {
         window_start="timestamp",
         window_end="timestamp",
         recorded_at="timestamp",
+        cursor_path="text",
+    ),
+    FILES: _table(
+        FILES,
+        partition_by="recorded_at",
+        source_section="text",
+        memory="text",
+        path="text",
+        stamp="text",
+        digest="text",
+        folder="text",
+        name="text",
+        rank="bigint",
+        replaces="bool",
+        recorded_at="timestamp",
+        _dlt_load_id="text",
     ),
     REJECTED: _table(
         REJECTED,

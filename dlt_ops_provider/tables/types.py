@@ -123,6 +123,8 @@ class ColumnType:
 
     def _cast(self, array: Any) -> Any:
         found = arrow_column(array.type).get("data_type")
+        if pa.types.is_null(array.type):
+            return pa.nulls(len(array), self.arrow)
         if self.data_type == "json":
             return array.cast(self.arrow) if pa.types.is_nested(self.arrow) and array.type == self.arrow else None
         if self.data_type == "timestamp" and found in ("timestamp", "text") and self._in_utc:

@@ -35,6 +35,7 @@ class Cause(StrEnum):
     UNSTORABLE = "unstorable"
     MODEL = "model"
     CURSOR = "cursor"
+    UNREADABLE = "unreadable"
     LIMIT = "limit"
 
 

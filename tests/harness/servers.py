@@ -16,7 +16,7 @@ TOOLS = Path(__file__).resolve().parents[2] / ".tools/servers/bin"
 
 def program(name):
     """The path of a program on PATH or in `.tools/servers`."""
-    found = shutil.which(name) or shutil.which(name, path=TOOLS)
+    found = shutil.which(name) or shutil.which(name, path=f"{TOOLS}:/usr/sbin")
     assert found, f"these tests need {name}; run scripts/install_servers.sh"
     return found
 
@@ -75,6 +75,21 @@ def postgres_server():
             ready = [binaries / "psql", f"{url}/postgres", "-c", "create database warehouse"]
             wait_for(lambda: subprocess.run(ready, capture_output=True).returncode == 0, "Postgres")
             yield f"{url}/warehouse"
+
+
+@contextmanager
+def mariadb_server():
+    """Yields the URL of a new server, without a database. Its clock is two hours ahead of UTC."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        shared = ["--no-defaults", f"--datadir={folder}/data", *["--user=root"] * (os.geteuid() == 0)]
+        shared += ["--innodb-log-file-size=8M"]
+        subprocess.run([program("mariadb-install-db"), *shared, "--skip-test-db"], check=True, capture_output=True)
+        serve = [program("mariadbd"), *shared, "--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/s"]
+        serve += ["--skip-grant-tables", "--default-time-zone=+02:00", "--character-set-server=utf8mb4", "--sql-mode="]
+        with running(serve, Path(folder) / "log"):
+            wait_for(lambda: listening(port), "MariaDB")
+            yield f"mysql+pymysql://root@127.0.0.1:{port}"
 
 
 @contextmanager

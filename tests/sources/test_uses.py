@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import sqlalchemy
 
-from dlt_ops_provider.errors import AssertionFailedError, ConfigError, SourceError
+from dlt_ops_provider.errors import AssertionFailedError, ConfigError
 from dlt_ops_provider.project.window import Window
 
 TOKEN = "bearer-of-secrets"
@@ -82,6 +82,29 @@ end_param = "until"
     assert (api.queries[0]["since"], api.queries[0]["until"]) == ("2026-01-02T00:00:00Z", "2026-01-04T00:00:00Z")
 
 
+def test_a_new_rest_resource_that_each_run_would_repeat_is_refused(shop, api):
+    def arguments(setting=""):
+        client = f'base_url = "http://127.0.0.1:{api.server_port}", headers.Authorization = "Bearer {TOKEN}"'
+        endpoint = 'path = "orders", params.since = "0", paginator = { type = "offset", limit = 2 }'
+        other = '{ name = "other", write_disposition = "replace", selected = false, endpoint.path = "other" }'
+        return f'client = {{ {client} }}\nresources = [{other}, {{ name = "orders", {setting} endpoint = {{ {endpoint} }} }}]'
+
+    declare(shop, "rest_api:rest_api", arguments())
+    with pytest.raises(ConfigError, match=r"'orders' has no key, cursor or write_disposition.*\"replace\" to mirror"):
+        shop.run()
+    assert not api.queries
+    declare(
+        shop,
+        "rest_api:rest_api",
+        arguments('write_disposition = "append",'),
+        'resources.orders.exclude_columns = ["At"]',
+    )
+    shop.run()
+    declare(shop, "rest_api:rest_api", arguments(), 'resources.orders.exclude_columns = ["At"]')
+    shop.run()  # it has loaded, and goes on as it was written
+    assert (len(shop.column()), "at" in shop.warehouse.columns("orders")) == (10, False)
+
+
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.services)])
 def database(request, tmp_path):
     """An engine on a new `orders` table, and the Connection that reaches it."""
@@ -125,17 +148,6 @@ def test_sql_database(shop, database, backend, monkeypatch):
     assert shop.column() == [1, 2, 4, 5, 6]
 
 
-def test_a_table_without_a_cursor_is_merged_by_its_key(shop, database):
-    shop.write(
-        ".dlt/secrets.toml",
-        f'{shop.warehouse.secrets}[sources.shop]\ncredentials = "{database[0].url.render_as_string(False)}"',
-    )
-    declare(shop, "sql_database:sql_database", "")
-    shop.run()
-    shop.run()
-    assert shop.column() == [1, 2, 3, 4, 5]
-
-
 WRITERS = {
     "csv": lambda frame, file: frame.to_csv(file, index=False, encoding="utf-8-sig", lineterminator="\r\n"),
     "jsonl": lambda frame, file: frame.to_json(file, orient="records", lines=True),
@@ -174,7 +186,7 @@ def test_csv_as_people_save_it(shop):
     shop.run()
     assert shop.query("select id, country from shop order by id") == [(2, None), (9007199254740993, "NA")]
     shop.write("inbox/b.csv", "id,country\n3,DE,surplus\n")
-    with pytest.raises(SourceError, match=r"cannot read b\.csv"):
+    with pytest.raises(AssertionFailedError, match=r"line 2 of b\.csv has 3 cell\(s\), where the header has 2"):
         shop.run()
 
 
@@ -193,7 +205,7 @@ def test_csv_codes_keep_their_digits(shop):
 
     declare(shop, "filesystem:read_csv", 'bucket_url = "inbox"')
     shop.write("inbox/c.csv", "n\n05\n")
-    with pytest.raises(SourceError, match=r"c\.csv: column 'n' was loaded as numbers.*dtype = { \"n\" = \"Int64\" }"):
+    with pytest.raises(AssertionFailedError, match=r"column 'n' has changed type from bigint.*'05'.*with dtype"):
         shop.run()
     declare(shop, "filesystem:read_csv", 'bucket_url = "inbox"\ndtype = { n = "Int64" }')
     shop.run()

@@ -1,0 +1,63 @@
+"""What our own readers of databases and files yield in the place of dlt's items."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
+from dlt_ops_provider.checks.violations import Breach, Breaches
+from dlt_ops_provider.store.row_json import Form
+from dlt_ops_provider.tables.own import LINE_TEXT
+from dlt_ops_provider.tables.values import Cause
+
+_PROBLEM, _FILE, _LINE = "_dlt_problem", "_dlt_file", "_dlt_line"
+
+
+@dataclass(frozen=True)
+class Read:
+    """Rows, and the file that they are from."""
+
+    batch: Batch
+    form: Form = "arrow"
+    file: str | None = None
+
+
+class ColumnBatch(TableBatch):
+    """Columns of one length. One with an odd value is a list, so that the others keep their types."""
+
+    def __init__(self, columns: Mapping[str, Any], *, is_untyped: bool = False) -> None:
+        super().__init__(None)
+        self.item, self.columns, self.is_untyped = self, dict(columns), is_untyped
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def _take(self, positions: Sequence[int]) -> "ColumnBatch":
+        return ColumnBatch(self._columns_at(positions), is_untyped=self.is_untyped)
+
+    def _columns_at(self, positions: Sequence[int]) -> dict[str, Any]:
+        indexes = pa.array(np.asarray(positions, np.int64))
+        return {
+            name: [column[at] for at in positions] if isinstance(column, list) else column.take(indexes)
+            for name, column in self.columns.items()
+        }
+
+
+class BadLines(Batch):
+    """Lines that are no rows. They are held as rows that say so, and can be repaired like any other."""
+
+
+def bad_line(file: str, number: int, problem: str, text: str | None) -> Row:
+    return {_FILE: file, _LINE: number, _PROBLEM: problem, LINE_TEXT: text}
+
+
+def unreadable(rows: Collection[Row]) -> Breaches:
+    """The breaches of those rows that stand for a bad line."""
+    return {
+        at: [Breach("(row)", Cause.UNREADABLE, str(row[_PROBLEM]), f"line {row.get(_LINE)} of {row.get(_FILE)}")]
+        for at, row in enumerate(rows)
+        if _PROBLEM in row
+    }

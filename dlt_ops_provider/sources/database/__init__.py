@@ -1,0 +1,250 @@
+"""Replicates a database. dlt reflects its tables and takes its arguments, and the rows are read here."""
+
+import logging
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+from dlt.extract import DltResource, DltSource
+from dlt.sources.sql_database import BaseTableLoader
+from dlt.sources.sql_database.schema_types import default_table_adapter
+
+from dlt_ops_provider.checks.builtin import MinRows
+from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, model_of
+from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.project.settings import EVERY
+from dlt_ops_provider.rows.cursor import FAR_AHEAD, cursor_column
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.read import ColumnBatch, Read
+from dlt_ops_provider.rows.step import RowStep
+from dlt_ops_provider.rows.windows import timelines
+from dlt_ops_provider.sources.database import driver, postgres
+from dlt_ops_provider.sources.database.columns import TEXT, column_for, correct_sqlite
+from dlt_ops_provider.sources.database.deletes import KeyComparison
+from dlt_ops_provider.sources.database.query import condition
+from dlt_ops_provider.sources.hints import compared_with_numbers
+from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, has_cursor
+from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.load import Covered, TableLoad
+from dlt_ops_provider.tables.names import Names, plain, plain_set
+from dlt_ops_provider.tables.own import DELETED_AT
+from dlt_ops_provider.tables.types import TYPE_HINTS
+
+log = logging.getLogger(__name__)
+
+_CHECKED_NUMBER: Any = {"data_type": "decimal", "precision": 38, "scale": 18}
+"""For a number of any length that a check compares, which it could not as text."""
+
+
+class DatabaseReader(Reader):
+    """For dlt's `sql_database` and `sql_table`. Each resource has its table's name."""
+
+    serves = ("exclude_columns", "deletes")
+
+    _engine: sa.Engine
+    _destination: Destination
+
+    def __init__(self, project: Project, config: Source, *, offline: bool) -> None:
+        super().__init__(project, config)
+        self._offline, self._chunk_size = offline, 20_000
+        self._tables: dict[str, sa.Table] = {}
+        self._excluded: dict[str, set[str]] = {}
+        self._backfilled: dict[str, list[tuple[Any, Any]]] = {}
+        self._in_own_zone: set[str] = set()
+
+    def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
+        self._chunk_size = arguments.get("chunk_size", self._chunk_size)
+        # Keys and columns decide how a table is written, so they are wanted before its first row.
+        arguments["defer_table_reflect"] = self._offline and bool(arguments.get("table_names", arguments.get("table")))
+        arguments |= {"engine_adapter_callback": self._share, "table_adapter_callback": self._adapt}
+        if not arguments.get("backend_kwargs") and arguments.get("reflection_level") != "minimal":
+            arguments |= {"type_adapter_callback": self._type, "table_loader_class": partial(_Loader, self)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Did not recognize type", sa.exc.SAWarning)
+            return super().build(function, arguments)
+
+    def hint(self, source: DltSource) -> None:
+        super().hint(source)
+        if (every := self.config.settings.resources.get(EVERY)) and self._tables:
+            self._require_columns('"*"', every.exclude_columns, set().union(*self._excluded.values()))
+        for name, table in self._tables.items():
+            resource, at = source.resources[name], f"sources.{self.config.name}.dlt_ops.resources.{name}"
+            cursor = cursor_of(resource)
+            for column in (*key_of(resource), *([cursor_column(cursor.cursor_path) or ""] if cursor else [])):
+                if column in self._excluded[name]:
+                    raise ConfigError(f"{at}.exclude_columns: {column!r} is its key or its cursor")
+                if column not in table.c:
+                    raise ConfigError(f"{at}: the table has no column {column!r}; {suggest(column, table.c.keys())}")
+            if (deletes := self.hints[name].deletes) and cursor and not key_of(resource):
+                raise ConfigError(
+                    f"{at}.deletes: rows are found by their keys, and this table has none; set primary_key"
+                )
+            if deletes == "mark" and (disposition_of(resource) == "replace" or not key_of(resource)):
+                raise ConfigError(f'{at}.deletes: "mark" needs a primary key, and a table that is not replaced')
+            if numbers := self._checked_numbers(table):
+                resource.apply_hints(columns={column: _CHECKED_NUMBER.copy() for column in numbers})
+            if deletes == "mark":
+                resource.apply_hints(columns={DELETED_AT: {"data_type": "timestamp", "nullable": True}})
+
+    def columns(self, resource: DltResource) -> Collection[str] | None:
+        return self._tables[resource.name].c.keys() if resource.name in self._tables else None
+
+    def default_disposition(self, resource: DltResource, loaded_as: str | None) -> str:
+        """A table that is read whole mirrors its source. One that has loaded goes on as it was written."""
+        hints, has_key = self.hints.get(resource.name), bool(key_of(resource))
+        if has_cursor(resource):
+            return "merge" if has_key and loaded_as != "append" else "append"
+        if loaded_as in (None, "replace"):
+            return "merge" if has_key and hints and hints.deletes == "mark" else "replace"
+        return "merge" if has_key else "append"
+
+    def recall(self, source: DltSource, destination: Destination) -> None:
+        self._destination, loaded = destination, destination.loaded(source)
+        self._names = tables_of(source, destination.stored)
+        for name, resource in source.selected_resources.items():
+            if self.hints[name].deletes:
+                self._require_own_table(name)
+            if not (table := loaded.get(name)):
+                continue
+            self._follow_table(resource, table["columns"])
+            if name in self.defaulted:
+                disposition = self.default_disposition(resource, table.get("write_disposition"))
+                if disposition != disposition_of(resource):
+                    resource.apply_hints(write_disposition=disposition)  # type: ignore[arg-type]
+                if disposition == "append" and not has_cursor(resource):
+                    self.appends_again(name, is_new=False)
+        windows = destination.store.coverage.landed_windows() if destination.store and destination.is_ordinary else []
+        for name, line in timelines(self.config, source, destination.target.pipeline.state).items() if windows else ():
+            own = [w for w in windows if (w.table, w.cursor_path) == (self._names[name][0], line.cursor.cursor_path)]
+            if own and name in loaded and line.cursor.last_value_func is max:
+                lag = timedelta(**{_lag_unit(line.sample, line.clock.unit): line.cursor.lag or 0})
+                stretches = [each for each in _settled(own, lag) if each[1] > (line.instant(line.resume) or each[0])]
+                self._backfilled[name] = [tuple(line.clock.like(line.sample, end) for end in s) for s in stretches]
+
+    def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
+        conclusion = Conclusion()
+        for step in steps if self._destination.is_ordinary else ():
+            name, action, judge = step.resource.name, self.hints[step.resource.name].deletes, step.judge
+            layout = judge.destined(None, None, columnar=True).layout if action else None
+            if not (action and layout and layout.is_loaded) or judge.mode.disposition == "replace":
+                continue
+            may_empty = any(isinstance(a.check, MinRows) and a.check.value == 0 for a in judge.engine.assertions)
+            key = key_of(step.resource)
+            upstream = self._batches(name, sa.select(*(self._tables[name].c[column] for column in key)))
+            comparison = KeyComparison(name, layout, key, action, may_empty=may_empty)
+            for found in comparison.compare(self._destination.target, upstream, package.folder) if key else ():
+                (conclusion.findings if isinstance(found, Finding) else conclusion.deletions).append(found)  # type: ignore[arg-type]
+        self._engine.dispose()
+        return conclusion
+
+    def rows(self, loader: BaseTableLoader) -> Iterator[Read]:
+        name, query, cursor = loader.table.name, loader.table.select(), loader.incremental
+        if cursor:
+            backfilled = self._backfilled.get(name, [])
+            query = query.where(condition(loader.cursor_column, self._engine.dialect.name, cursor, backfilled))
+            for start, end in backfilled:
+                log.info("%s: backfills have loaded the rows from %s to %s, which are not read again", name, start, end)
+            if cursor.row_order:
+                is_rising = (cursor.row_order == "asc") == (cursor.last_value_func is max)
+                query = query.order_by(loader.cursor_column.asc() if is_rising else loader.cursor_column.desc())
+        batch = None
+        for batch in self._batches(name, query):
+            yield Read(ColumnBatch(batch))
+        if batch is None:  # so that an empty table is made too
+            yield Read(ColumnBatch({column: pa.nulls(0) for column in loader.table.c.keys()}))  # noqa: SIM118
+
+    def _batches(self, table: str, query: Any) -> Iterator[dict[str, Any]]:
+        with self._engine.connect() as connection:
+            if connection.dialect.name == "postgresql":
+                yield from postgres.read(connection, query, self._chunk_size)
+            else:
+                yield from driver.read(connection, query, self._chunk_size, in_utc=table not in self._in_own_zone)
+
+    def _share(self, engine: sa.Engine) -> sa.Engine:
+        """dlt would connect anew for each table."""
+        if not hasattr(self, "_engine"):
+            self._engine = engine
+            engine.may_dispose_after_use = False  # type: ignore[attr-defined]
+        return self._engine
+
+    def _adapt(self, table: sa.Table) -> Any:
+        """An excluded column is never selected."""
+        entries = self.config.settings.resources
+        named, every = (entries[key].exclude_columns if key in entries else [] for key in (table.name, EVERY))
+        self._require_columns(table.name, named, table.c.keys())
+        unwanted = plain_set([*named, *every])
+        self._excluded[table.name] = {name for name in table.c.keys() if unwanted and plain(name) in unwanted}  # noqa: SIM118
+        default_table_adapter(table, None, list(self._excluded[table.name]))
+        if self._engine.dialect.name == "sqlite":
+            correct_sqlite(table, self._engine)
+        self._tables[table.name] = table
+
+    def _checked_numbers(self, table: sa.Table) -> list[str]:
+        checked, dialect = compared_with_numbers(self.config, table.name), self._engine.dialect.name
+        numbers = (each for each in table.columns if checked and isinstance(each.type, sa.Numeric))
+        return [each.name for each in numbers if plain(each.name) in checked and column_for(each.type, dialect) is TEXT]
+
+    def _type(self, kind: Any) -> Any:
+        return column_for(kind, self._engine.dialect.name).stored
+
+    def _follow_table(self, resource: DltResource, stored: dict[str, Any]) -> None:
+        """A column keeps the type that it was loaded as. A value that does not fit it is that row's breach."""
+        assert self._destination.stored
+        self.release_excluded(resource, stored)
+        names = Names.in_table(self._destination.stored, stored)
+        hinted: Any = resource.columns if not model_of(resource) else {}
+        for name, hint in hinted.items():
+            column = stored.get(names.of((name,)), {})
+            if hint.get("timezone") and column.get("timezone") is False:
+                self._in_own_zone.add(resource.name)
+            if column.get("data_type") not in (None, hint.get("data_type")):
+                for key in TYPE_HINTS:
+                    hint.pop(key, None)
+
+    def _require_columns(self, entry: str, wanted: Sequence[str], known: Collection[str]) -> None:
+        for name in (name for name in wanted if plain(name) not in plain_set(known)):
+            raise ConfigError(
+                f"sources.{self.config.name}.dlt_ops.resources.{entry}.exclude_columns: there is no column {name!r}; "
+                + suggest(name, [*known, *(c for table in self._tables.values() for c in table.c.keys())])  # noqa: SIM118
+            )
+
+    def _require_own_table(self, name: str) -> None:
+        at = f"sources.{self.config.name}.dlt_ops.resources.{name}.deletes"
+        if not self._destination.target.adapter:
+            raise ConfigError(f"{at}: {self.config.destination} has no adapter, so its keys cannot be compared")
+        for other in (
+            other for other, tables in self._names.items() if other != name and self._names[name][0] in tables
+        ):
+            raise ConfigError(f"{at}: {other!r} loads the same table, and its rows would pass for deleted")
+
+
+class _Loader(BaseTableLoader):
+    def __init__(self, reader: DatabaseReader, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._reader = reader
+
+    def load_rows(self, backend_kwargs: Any = None) -> Iterator[Read]:
+        return self._reader.rows(self)
+
+
+def _settled(windows: Sequence[Covered], lag: timedelta) -> list[tuple[datetime, datetime]]:
+    """The stretches in which no row can still appear: each ended a day before it was read, in any zone's clock."""
+    stretches: list[tuple[datetime, datetime]] = []
+    for start, end, load_id in sorted((w.window.start, w.window.end, w.load_id) for w in windows if w.window):
+        end = min(end, datetime.fromtimestamp(float(load_id), UTC) - FAR_AHEAD - lag)
+        if stretches and start <= stretches[-1][1]:
+            stretches[-1] = stretches[-1][0], max(end, stretches[-1][1])
+        elif start < end:
+            stretches.append((start, end))
+    return stretches
+
+
+def _lag_unit(sample: Any, unit: str | None) -> str:
+    return unit or ("seconds" if isinstance(sample, datetime) or len(str(sample)) > 10 else "days")

@@ -1,0 +1,85 @@
+"""Finds the rows of a table that its source no longer has, by comparing their keys."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.checks.violations import Violation
+from dlt_ops_provider.destinations.overlap import other_source_in
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.rows.layout import Layout
+from dlt_ops_provider.tables.load import Deletion
+from dlt_ops_provider.tables.own import DELETED_AT
+
+_PAGE = 50_000
+_MANY, _FEW_LEFT = 100, 0.1
+"""A source looks emptied if it has none of the table's keys, or of so many keys less than this share."""
+
+
+class KeyComparison:
+    """One table's. It reads the destination before the source, so that no row can be too new for the source's keys."""
+
+    def __init__(self, resource: str, layout: Layout, key: Sequence[str], action: str, *, may_empty: bool) -> None:
+        """`key` has the source's names."""
+        self._resource, self._layout, self._action, self._may_empty = resource, layout, action, may_empty
+        self._columns = {name: layout.names.of((name,)) for name in key}
+        self._marked = layout.layouts.own(DELETED_AT)
+
+    def compare(self, target: Target, upstream: Iterable[dict[str, Any]], folder: Path) -> Iterator[Deletion | Finding]:
+        """The keys of each deletion are written to `folder`."""
+        assert target.adapter
+        table, names = self._layout.name, list(self._columns.values())
+        with target.connected():
+            if other := other_source_in(target.adapter, table, self._layout.layouts.schema.name):
+                yield self._refusal(f"table {table!r} holds rows of source {other!r}, which would pass for deleted")
+                return
+            has_marks = self._marked in self._layout.layouts.live(table)
+            mark = f"{target.adapter.quote(self._marked)} IS"
+            present = self._keys(self._loaded(target, f"{mark} NULL" if has_marks else "TRUE"))
+            marked = self._keys(self._loaded(target, f"{mark} NOT NULL") if has_marks else ())
+        theirs = self._keys(upstream)
+        gone = present.join(theirs, names, join_type="left anti")
+        left = len(present) - len(gone)
+        if len(gone) and not self._may_empty and left <= (len(present) >= _MANY) * _FEW_LEFT * len(present):
+            yield self._refusal(
+                f"the source has only {left:,} of the {len(present):,} keys in table {table!r}, so it looks emptied, "
+                "and nothing is deleted; set min_rows_per_load = 0 if it may be emptied"
+            )
+            return
+        found = {self._action: gone, "unmark": marked.join(theirs, names, join_type="left semi")}
+        if self._action == "remove":
+            found["remove"] = pa.concat_tables([gone, marked.join(theirs, names, join_type="left anti")])
+        for action, keys in ((action, keys) for action, keys in found.items() if len(keys)):
+            deletion = Deletion.model_validate({"table": table, "action": action, "rows": len(keys)})
+            pq.write_table(keys, folder / deletion.file)
+            yield deletion
+
+    def _loaded(self, target: Target, where: str) -> Iterator[dict[str, Any]]:
+        adapter = target.adapter
+        assert adapter
+        columns = ", ".join(map(adapter.quote, self._columns.values()))
+        rows = adapter.stream(f"SELECT DISTINCT {columns} FROM {adapter.stored_table(self._layout.name)} WHERE {where}")
+        while page := list(islice(rows, _PAGE)):
+            yield dict(zip(self._columns, map(list, zip(*page, strict=True)), strict=True))
+
+    def _keys(self, batches: Iterable[dict[str, Any]]) -> Any:
+        """As the table stores them. One that it cannot store is not in it."""
+        kinds = {name: self._layout.type_of(column) for name, column in self._columns.items()}
+        tables = [pa.schema({self._columns[name]: kind.arrow for name, kind in kinds.items()}).empty_table()]
+        for batch in batches:
+            converted = (
+                kinds[name].of_values(values, set(map(type, values)) - {type(None)})
+                if isinstance(values, list)
+                else kinds[name].of_array(values)
+                for name, values in batch.items()
+            )
+            tables.append(pa.table([each.array for each in converted], schema=tables[0].schema).drop_null())
+        return pa.concat_tables(tables)
+
+    def _refusal(self, words: str) -> Finding:
+        return Finding(resource=self._resource, check="deletes", rows_failed=None, violations=[Violation((words,))])

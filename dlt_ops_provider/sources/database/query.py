@@ -1,0 +1,94 @@
+"""The rows to ask a database for. It may send too many, as the cursor filters exactly, and must never send too few."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from dlt.extract import Incremental
+
+from dlt_ops_provider.rows.order import Order, kind_of
+from dlt_ops_provider.sources.database.columns import MYSQL, column_for
+
+_FIRST_DAY = "0001-01-01"
+
+
+def raw(column: Any) -> Any:
+    """As the driver has it. SQLAlchemy would round some values, and raise on odd ones."""
+    return sa.type_coerce(column, sa.types.NullType())
+
+
+def condition(column: Any, dialect: str, cursor: Incremental[Any], loaded: Sequence[tuple[Any, Any]]) -> Any:
+    """`loaded` has the stretches that windows have loaded, each from its first value to before its last."""
+    start, end = cursor.get_current_range()[0], cursor.end_value
+    function: Any = cursor.last_value_func
+    if function not in (min, max):
+        return sa.true()
+    low, high = (start, end) if function is max else (end, start)
+    bounds = _Bounds(column, dialect)
+    within = sa.and_(
+        sa.true(),
+        *([bounds.from_(low)] if low is not None else []),
+        *([bounds.up_to(high)] if high is not None else []),
+        *(sa.not_(bounds.surely_within(*stretch)) for stretch in loaded),
+    )
+    # A zero date, and in SQLite a number, sorts before every time. It is a breach or a row, and not nothing.
+    is_dated = bounds.kind in ("timestamp", "date") and dialect in ("postgresql", "sqlite", *MYSQL)
+    others = (
+        [raw(column) < sa.literal(_FIRST_DAY, sa.types.NullType())]
+        if is_dated and (end is None or dialect == "sqlite")
+        else []
+    )
+    others += [column.is_(None)] if cursor.on_cursor_value_missing == "include" else []
+    return sa.or_(within, *others)
+
+
+class _Bounds:
+    """A database compares text as text, by its own collation, where the cursor compares what the text means."""
+
+    def __init__(self, column: Any, dialect: str) -> None:
+        self._column, self._dialect, self.kind = column, dialect, column_for(column.type, dialect).data_type
+        self._is_text = isinstance(column.type, sa.String) or (
+            dialect == "sqlite" and self.kind in ("timestamp", "date", "text")
+        )
+        self._value = raw(column) if dialect in ("postgresql", "sqlite", *MYSQL) else column
+
+    def from_(self, low: Any) -> Any:
+        return self._compare(low, -1, lambda ours, bound: ours >= bound)
+
+    def up_to(self, high: Any) -> Any:
+        return self._compare(high, 2, lambda ours, bound: ours <= bound)
+
+    def surely_within(self, low: Any, high: Any) -> Any:
+        if not self._is_text:
+            return sa.and_(self._value >= self._plain(low), self._value < self._plain(high))
+        if kind_of(low) != "instant":
+            return sa.false()
+        return sa.and_(self._value >= _day(low, 2), self._value < _day(high, -1))
+
+    def _compare(self, bound: Any, days: int, compare: Callable[[Any, Any], Any]) -> Any:
+        if not self._is_text:
+            return compare(self._value, self._plain(bound))
+        if kind_of(bound) == "instant":  # whatever their zones and spellings, times sort by their days
+            with suppress(OverflowError):
+                return compare(self._value, _day(bound, days))
+        elif kind_of(bound) == "text" and self._dialect in ("postgresql", "sqlite", *MYSQL):
+            collation = "C" if self._dialect == "postgresql" else "BINARY"
+            ours = sa.cast(self._column, sa.BINARY) if self._dialect in MYSQL else self._column.collate(collation)
+            return compare(raw(ours), bound)
+        return sa.true()
+
+    def _plain(self, value: Any) -> Any:
+        """Drivers know nothing of pendulum, and MySQL's drop a zone. A time without one is in UTC."""
+        if isinstance(value, datetime) or (self.kind == "timestamp" and kind_of(value) == "instant"):
+            moment = Order("instant").key(value)
+            keeps_zone = getattr(self._column.type, "timezone", False) and self._dialect not in MYSQL
+            value = moment.replace(tzinfo=UTC if keeps_zone else None)
+        elif isinstance(value, date):
+            value = date(value.year, value.month, value.day)
+        return sa.literal(value, self._value.type)
+
+
+def _day(value: Any, days: int) -> str:
+    return str(Order("instant").key(value).date() + timedelta(days=days))

@@ -1,0 +1,163 @@
+"""Gives the cells of a CSV column their type, without losing a digit. An odd cell stays text, and so is a breach."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dlt_ops_provider.sources.files.format import Table
+from dlt_ops_provider.tables.names import plain
+from dlt_ops_provider.tables.values import MisfitError, convert
+
+OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "true_values", "false_values"}
+"""Those of pandas' arguments that say what a cell means."""
+
+# Digits that a number would not keep: a leading zero, a phone number's plus, or more than 64 bits hold.
+_CODE = re.compile(r"0\d[\d.]*|\+\d{7,}|\d{20,}")
+_NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
+_WITH_COMMA = re.compile(r"\s*[+-]?(\d+,\d+|\d{1,3}([. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)\s*", re.ASCII)
+_DTYPES = {"int": "bigint", "uint": "bigint", "float": "double", "double": "double", "bool": "bool"}
+_NUMBERS = ("bigint", "double", "decimal")
+_DIGITS_OF_A_FLOAT, _SAMPLE = 15, 100
+
+
+class CommaError(ValueError):
+    """Numbers with a comma, which may set off their decimals or their thousands."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class Cells:
+    """One source's. A column without a type takes it from the first batch in which it has values."""
+
+    def __init__(self, options: Mapping[str, Any], table: Table) -> None:
+        self._options, self._table = options, table
+        self._found: dict[str, str] = {}
+        self._flags = {
+            str(word): flag
+            for flag, key in ((True, "true_values"), (False, "false_values"))
+            for word in (str(flag), str(flag).lower(), str(flag).upper(), *options.get(key, ()))
+        }
+
+    def typed(self, name: str, cells: Any) -> Any:
+        """An Arrow column, or a list."""
+        if nulls := self._nulls(name):
+            cells = pc.if_else(pc.is_in(cells, pa.array(nulls)), None, cells)
+        if cells.null_count == len(cells):
+            return pa.nulls(len(cells))
+        stated = self._dtype(name) or self._table.declared(name)
+        is_stated = bool(stated) or plain(name) in self._table.checked
+        kind = stated or self._table.loaded(name) or self._found.get(name) or ("bigint" if is_stated else None)
+        if kind is None:
+            return self._first(name, cells)
+        if kind == "bool":
+            return self._as_flags(cells)
+        if kind not in _NUMBERS:
+            return cells
+        values = self._as_numbers(cells, kind, takes_codes=is_stated)
+        if isinstance(values, list):
+            self._refuse_commas(cells)
+        return self._noted(name, values)
+
+    def _first(self, name: str, cells: Any) -> Any:
+        """Text, unless every cell is a number or every cell a flag. A few cells are enough to tell most text."""
+        sample = cells.drop_null()[:_SAMPLE]
+        if sample[0].as_py() in self._flags and not isinstance(flags := self._as_flags(cells), list):
+            self._found[name] = "bool"
+            return flags
+        for part in (sample, cells):
+            values = self._as_numbers(part, "bigint", takes_codes=False)
+            kinds = set(map(type, values)) if isinstance(values, list) else set()
+            if str in kinds:
+                self._refuse_commas(cells)
+                self._found[name] = "text"
+                return cells
+        self._found[name] = "decimal" if Decimal in kinds else "double" if float in kinds else "bigint"
+        return self._noted(name, self._as_numbers(cells, self._found[name], takes_codes=False) if kinds else values)
+
+    def _noted(self, name: str, values: Any) -> Any:
+        if not isinstance(values, list) and pa.types.is_floating(values.type):
+            self._found[name] = "double"
+        return values
+
+    def _as_flags(self, cells: Any) -> Any:
+        flags = pa.array(self._flags.values()).take(pc.index_in(cells, pa.array(self._flags.keys())))
+        return flags if flags.null_count == cells.null_count else [self._flags.get(c, c) for c in cells.to_pylist()]
+
+    def _as_numbers(self, cells: Any, kind: str, *, takes_codes: bool) -> Any:
+        text = self._with_points(cells)
+        if kind != "decimal" and (numbers := _at_once(text, kind)) is not None:
+            return numbers
+        spelt = text.to_pylist()
+        numbers = {each: _number(each, kind, takes_codes=takes_codes) for each in set(spelt) - {None}}
+        pairs = zip(map(numbers.get, spelt), cells.to_pylist(), strict=True)
+        return [cell if isinstance(number, str) else number for number, cell in pairs]
+
+    def _with_points(self, cells: Any) -> Any:
+        """As Python spells numbers."""
+        point = self._options.get("decimal", ".")
+        if mark := self._options.get("thousands"):
+            grouped = rf"^\s*[+-]?\d{{1,3}}(\Q{mark}\E\d\d\d?)*\Q{mark}\E\d{{3}}(\Q{point}\E\d*)?\s*$"
+            cells = pc.if_else(pc.match_substring_regex(cells, grouped), pc.replace_substring(cells, mark, ""), cells)
+        return cells if point == "." else pc.replace_substring(pc.replace_substring(cells, ".", "?"), point, ".")
+
+    def _refuse_commas(self, cells: Any) -> None:
+        """If all cells are numbers in some spelling, and no cell has shown that a point sets off the decimals."""
+        first = None
+        for cell in (each.as_py() for each in self._with_points(pc.unique(cells.drop_null()))):
+            if _WITH_COMMA.fullmatch(cell):
+                first = first or cell
+            elif not re.fullmatch(r"\s*([+-]?\d+(\.\d{3})*)?\s*", cell) and (first is None or "." not in first):
+                return
+        if first:
+            raise CommaError(pc.index(self._with_points(cells), first).as_py())
+
+    def _dtype(self, name: str) -> str | None:
+        given = self._options.get("dtype")
+        if not (dtype := given.get(name) if isinstance(given, dict) else given):
+            return None
+        return next((kind for start, kind in _DTYPES.items() if str(dtype).lower().startswith(start)), "text")
+
+    def _nulls(self, name: str) -> list[str]:
+        given = self._options.get("na_values", [])
+        given = given.get(name, []) if isinstance(given, dict) else given
+        usual = [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"] * bool(self._options.get("keep_default_na"))
+        return [*map(str, given if isinstance(given, list) else [given]), *usual]
+
+
+def _at_once(text: Any, kind: str) -> Any:
+    """The numbers, if Arrow reads all of them exactly. It would take `007`, `0x1F` and `nan`."""
+    length = pc.binary_length(text)
+    padded = pc.and_(pc.and_not(pc.starts_with(text, "0"), pc.starts_with(text, "0.")), pc.greater(length, 1))
+    if pc.any(pc.or_(padded, pc.starts_with(text, "+"))).as_py():
+        return None
+    with suppress(pa.ArrowInvalid):
+        if kind == "bigint":
+            return text.cast(pa.int64())
+    with suppress(pa.ArrowInvalid):
+        numbers = text.cast(pa.float64())
+        long = pc.unique(text.filter(pc.greater(length, _DIGITS_OF_A_FLOAT)))
+        unsure = long.filter(pc.not_equal(long.cast(pa.float64()).cast(pa.string()), long)).to_pylist()
+        if pc.all(pc.is_finite(numbers)).as_py() and all(type(_number(c, "double")) is float for c in unsure):
+            return numbers
+    return None
+
+
+def _number(cell: str, kind: str, *, takes_codes: bool = True) -> object:
+    """As `kind`, or as what it takes to keep its digits. Text, if it is no number."""
+    if not (cell := cell.strip()):
+        return None
+    if not _NUMBER.fullmatch(cell) or (_CODE.fullmatch(cell) and not takes_codes):
+        return cell
+    if kind != "decimal" and cell.lstrip("+-").isdigit():
+        return float(cell) if kind == "double" and abs(int(cell)) <= 2**53 else int(cell)
+    with suppress(MisfitError):
+        if kind != "decimal":
+            return convert(cell, "double", declared=True)
+    return Decimal(cell)

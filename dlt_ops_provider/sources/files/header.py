@@ -1,0 +1,145 @@
+"""Where a CSV file's header is, and what separates its cells. DuckDB suggests, and the lines have to agree."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from dlt_ops_provider.project.scratch import scratch
+from dlt_ops_provider.sources.files.content import refusal
+
+SEPARATORS = ",;\t|"
+_DECLARED = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
+_MOST_ABOVE, _MOST_LINES = 30, 200
+
+
+@dataclass(frozen=True)
+class Header:
+    separator: str
+    names: Sequence[str]
+    """An empty one for a column that has none."""
+    end: int
+    """The number of its last line."""
+
+
+@dataclass(frozen=True)
+class _Suggestion:
+    separator: str
+    above: int
+    has_header: bool = True
+    is_typed: bool = False
+    """Whether a column below the header has numbers or times, which sets a header apart from a row."""
+
+
+class HeaderFinder:
+    """One source's. A file that starts as an earlier one did is taken to be alike."""
+
+    def __init__(self, options: Mapping[str, Any], dialect: Mapping[str, Any], is_known: Callable[[str], bool]) -> None:
+        """`dialect` has the arguments of `csv.reader`. `is_known` tells a name that the table has a column for."""
+        self._options, self._dialect, self._is_known = options, dialect, is_known
+        self._separator: str | None = options.get("sep") or options.get("delimiter")
+        self.is_placed = any(options.get(key) not in (None, "infer") for key in ("skiprows", "header", "names"))
+        self._met: dict[str, Header] = {}
+
+    def find(self, path: str, sample: Sequence[str]) -> Header | None:
+        """From a file's first lines. None if they are all blank."""
+        if sample and sample[0] in self._met:
+            return self._met[sample[0]]
+        skipped, separator = int(self._options.get("skiprows") or 0), self._separator
+        if sample and (declared := _DECLARED.fullmatch(sample[0])):
+            skipped, separator = max(skipped, 1), separator or declared[1]
+        numbers = [at for at, line in enumerate(sample) if at >= skipped and line.strip(f' "\r\n{SEPARATORS}')]
+        row = self._options.get("header")
+        numbers = numbers[row if isinstance(row, int) else 0 :][:_MOST_LINES]
+        if not numbers:
+            return None
+        lines = [sample[at].rstrip("\r\n") + "\n" for at in numbers]
+        found = self._choose(lines, numbers, separator)
+        at = numbers[found.above]
+        reader = csv.reader(sample[at:], delimiter=found.separator, **self._dialect)
+        names = [name.strip() for name in next(reader)]
+        header = Header(found.separator, names, at + reader.line_num)
+        if given := self._options.get("names"):
+            return Header(found.separator, list(map(str, given)), header.end if isinstance(row, int) else at)
+        if not all(map(self._is_known, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
+            raise refusal(path, at + 1, doubt)
+        if header.end == 1:
+            self._met[sample[0]] = header
+        return header
+
+    def _choose(self, lines: Sequence[str], numbers: Sequence[int], separator: str | None) -> _Suggestion:
+        with scratch() as folder:
+            for found in self._suggestions(folder / "sample.csv", lines, separator):
+                if found.above and not found.has_header:
+                    continue
+                if found.above and not found.is_typed:  # then the line above could as well be the header
+                    is_apart = numbers[found.above] - numbers[found.above - 1] > 1
+                    if not (is_apart or len(self._records([lines[found.above - 1]], found.separator)[0]) == 1):
+                        continue
+                if _agree(self._records(lines[found.above :], found.separator)):
+                    return found
+        usable = (each for each in SEPARATORS if len(self._records(lines[:1], each)[0]) > 1)
+        return _Suggestion(separator or next(usable, ","), 0)
+
+    def _suggestions(self, file: Path, lines: Sequence[str], separator: str | None) -> Iterator[_Suggestion]:
+        """DuckDB finds what stands above a header only if no line is ragged. Otherwise it is asked line by line."""
+        most = 1 if self.is_placed else min(_MOST_ABOVE, max(1, len(lines) - 1))
+        lenient = [(start, length, False) for start in range(most) for length in (_MOST_LINES, 2)]
+        for start, length, is_strict in [*[(0, _MOST_LINES, True)] * (not self.is_placed), *lenient]:
+            file.write_text("".join(lines[start : start + length]), encoding="utf-8")
+            given = {"delim": separator, "quote": self._dialect.get("quotechar", '"'), "skip": None if is_strict else 0}
+            options = {key: value for key, value in given.items() if value is not None}
+            named = "".join(f", {key} = ${key}" for key in options)
+            with suppress(duckdb.Error):
+                [(found, above, has_header, columns)] = self._duckdb.execute(
+                    "SELECT Delimiter, SkipRows, HasHeader, Columns "
+                    f"FROM sniff_csv($file, comment = '', ignore_errors = $lenient{named})",
+                    {"file": str(file), "lenient": not is_strict, **options},
+                ).fetchall()
+                if len(columns) > 1 and start + above < len(lines):
+                    is_typed = any(column["type"] not in ("VARCHAR", "BOOLEAN") for column in columns)
+                    yield _Suggestion(found, start + above, has_header, is_typed)
+
+    def _doubt(self, found: _Suggestion, lines: Sequence[str], separator: str | None) -> str | None:
+        """Why a line may not be the header that it is taken for."""
+        lines = lines[found.above :]
+        names, *rows = self._records(lines, found.separator)
+        for other in SEPARATORS.replace(found.separator, "") if not separator else "":
+            records = self._records(lines, other)
+            if len(records[0]) > 1 and len(set(map(len, records))) == 1:
+                return f'can be split at {found.separator!r} or at {other!r}; say which, as in sep = "{_typed(other)}"'
+        if len(rows) > 1 and not any(fits(row, len(names)) for row in rows):
+            return (
+                f"has {len(names)} cell(s), and none of the lines below it has as many. If the header is further down, "
+                "set skiprows to the number of lines above it. If the cells are split wrongly, set sep"
+            )
+        if not (found.has_header or self.is_placed):
+            return "looks like a row. If it is the header, set header = 0. If there is none, list the columns in names"
+        return None
+
+    def _records(self, lines: Sequence[str], separator: str) -> list[list[str]]:
+        return list(csv.reader(lines, delimiter=separator, **self._dialect))
+
+    @cached_property
+    def _duckdb(self) -> Any:
+        return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+
+
+def fits(cells: Sequence[str], width: int) -> bool:
+    """Empty cells after the last column are no harm."""
+    return len(cells) == width or (len(cells) > width and not "".join(cells[width:]).strip())
+
+
+def _agree(records: Sequence[Sequence[str]]) -> bool:
+    names, *rows = records
+    return 2 * sum(fits(row, len(names)) for row in rows) >= len(rows)
+
+
+def _typed(separator: str) -> str:
+    return separator.replace("\t", "\\t")

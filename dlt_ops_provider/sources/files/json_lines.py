@@ -1,0 +1,103 @@
+"""Reads JSON Lines. Arrow takes each block of flat objects that it is sure to read exactly, and Python any other."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+from pydantic_core import from_json
+
+from dlt_ops_provider.checks.batch import Batch, Row
+from dlt_ops_provider.rows.read import BadLines, ColumnBatch, bad_line
+from dlt_ops_provider.sources.files.content import SourceFile, refusal
+from dlt_ops_provider.sources.files.format import Format, Table
+
+_WORTH_ARROW, _PAGE = 1000, 5000
+_KINDS = {pa.int64(): ("bigint", "double"), pa.float64(): ("double",), pa.bool_(): ("bool",)}
+
+
+class JsonBatch(ColumnBatch):
+    """Its rows are parsed from their lines if anyone asks, as a column cannot tell a null from an absent key."""
+
+    def __init__(self, columns: Mapping[str, Any], lines: Sequence[str]) -> None:
+        super().__init__(columns, is_untyped=True)
+        self._lines = lines
+
+    def lacking(self, column: str) -> list[int]:
+        return [] if column in self.columns and not self.columns[column].null_count else Batch.lacking(self, column)
+
+    def _take(self, positions: Sequence[int]) -> "JsonBatch":
+        return JsonBatch(self._columns_at(positions), [self._lines[at] for at in positions])
+
+    def _read_rows(self) -> list[Row]:
+        return list(map(from_json, self._lines))
+
+
+class JsonLines(Format):
+    form = "page"
+    resumes = True
+
+    def __init__(self, options: dict[str, Any], table: Table) -> None:
+        super().__init__(options, table)
+        self._is_flat = not table.excluded
+
+    def read(self, file: SourceFile) -> Iterator[Batch]:
+        with self.lines(file) as lines:
+            lines.skip_to(file.known_lines)
+            while block := lines.take():
+                first = lines.count - len(block) + 1
+                if first == 1 and (start := next(filter(str.strip, block), "").strip()) in ("[", "{"):
+                    raise refusal(file.path, 1, f"is only {start!r}; JSON Lines have one whole object on each line")
+                if self._is_flat and len(block) >= _WORTH_ARROW and (batch := self._by_arrow(block)):
+                    yield batch
+                    continue
+                for at in range(0, len(block), _PAGE):
+                    yield from self._by_python(file, block[at : at + _PAGE], first + at)
+
+    def _by_arrow(self, block: list[str]) -> Batch | None:
+        with suppress(pa.ArrowException):
+            # Arrow would make times of some text, and drop their zones.
+            sample = _parse(block[:100], [])
+            table = _parse(block, [each.name for each in sample.schema if pa.types.is_timestamp(each.type)])
+            self._is_flat = not any(map(pa.types.is_nested, table.schema.types))
+            names = dict.fromkeys([*sample.column_names, *table.column_names])
+            if len(table) == len(block) and names and all(self._is_exact(name, table[name]) for name in names):
+                # Arrow takes a line of `null` for a row.
+                return JsonBatch({name: table[name] for name in names}, block) if min(block).startswith("{") else None
+        return None
+
+    def _is_exact(self, name: str, column: Any) -> bool:
+        """Whether the column gives what its values would, one by one."""
+        if column.type in (pa.string(), pa.null()):
+            return self.table.loaded(name) != "json" and self.table.declared(name) != "json"
+        if column.type == pa.float64() and not pc.all(pc.less(pc.abs(column), 2.0**53)).as_py():
+            return False  # Arrow rounds a long integer, and takes NaN
+        wanted = self.table.declared(name) or self.table.loaded(name)
+        return column.type in _KINDS and wanted in (None, *_KINDS[column.type])
+
+    def _by_python(self, file: SourceFile, block: list[str], first: int) -> Iterator[Batch]:
+        rows, bad = [], []
+        for number, line in enumerate(block, first):
+            try:
+                row = from_json(line.removeprefix("\ufeff"))
+            except ValueError as error:
+                problem = f"is not JSON ({str(error).rpartition(' at line')[0]})" if line.strip(" \t\r\n\x1a") else None
+            else:
+                problem = None if isinstance(row, dict) else "is JSON, but no object"
+                rows += [] if problem else [row]
+            bad += [bad_line(file.path, number, problem, self.shown(line))] if problem else []
+        if rows:
+            yield self.without_excluded(Batch(rows))
+        if bad:
+            yield BadLines(bad)
+
+
+def _parse(lines: Sequence[str], texts: Sequence[str]) -> Any:
+    content = "".join(lines).encode()
+    return pyarrow.json.read_json(
+        pa.py_buffer(content),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=pa.schema(dict.fromkeys(texts, pa.string()))),
+    )

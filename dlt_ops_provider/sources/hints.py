@@ -1,0 +1,152 @@
+"""Applies `[sources.<X>.dlt_ops.resources.<name>]` to resources whose code is not the user's own."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from datetime import date, datetime, timedelta
+from typing import Any
+
+import dlt
+from dlt.extract import DltResource, DltSource, Incremental
+
+from dlt_ops_provider.checks.batch import TableBatch, is_table
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, parent_chain
+from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.project.settings import EVERY, ResourceHints
+from dlt_ops_provider.rows.cursor import cursor_column
+from dlt_ops_provider.tables.names import plain, plain_set
+
+_OF_A_CURSOR = {"cursor", "initial_value", "lag"}
+_ONLY_FOR = {"deletes": "dlt's sql_database", "rewritten": "dlt's file readers"}
+_DLTS_SETTINGS: dict[str, Any] = {
+    "cursor_path": str,
+    "initial_value": None,
+    "end_value": None,
+    "lag": float,
+    "row_order": str,
+    "last_value_func": str,
+    "range_start": str,
+    "range_end": str,
+    "on_cursor_value_missing": str,
+    "allow_external_schedulers": bool,
+}
+
+
+def hints_by_resource(
+    config: Source, source: DltSource, columns: Callable[[DltResource], Collection[str] | None]
+) -> dict[str, ResourceHints]:
+    """Each named entry, laid over that of `"*"`. Settings for resources that do not exist are refused."""
+    entries, at = config.settings.resources, f"sources.{config.name}.dlt_ops"
+    feeding = [resource.name for resource in source.resources.extracted]
+    for key, known in (("resources", [*source.resources]), ("cursor_units", [*source.resources, *feeding])):
+        for name in getattr(config.settings, key).keys() - {*known, *[EVERY] * (key == "resources")}:
+            raise ConfigError(f"{at}.{key}.{name}: no such resource; {suggest(name, known)}")
+    if not (every := entries.get(EVERY)):
+        return dict(entries)
+    if every.table_name:
+        raise ConfigError(f'{at}.resources."*".table_name: that would put all rows into one table')
+    found, has_met_column = {}, False
+    for name, resource in source.resources.items():
+        named, shared = entries.get(name, ResourceHints()), every.model_dump(exclude_unset=True)
+        has_column = (names := columns(resource)) is None or every.cursor in names
+        has_met_column |= has_column
+        own = next(filter(None, map(cursor_of, parent_chain(resource))), None)
+        if every.cursor and (not has_column or named.write_disposition == "replace"):
+            shared = {}
+        elif every.cursor and (named.cursor or (own and own.cursor_path) or every.cursor) != every.cursor:
+            shared = {key: value for key, value in shared.items() if key not in _OF_A_CURSOR}
+        excluded = [*every.exclude_columns, *named.exclude_columns]
+        settings: dict[str, Any] = shared | named.model_dump(exclude_unset=True) | {"exclude_columns": excluded}
+        found[name] = ResourceHints.model_construct(**settings)
+    if every.cursor and found and not has_met_column:
+        known = [column for resource in source.resources.values() for column in columns(resource) or ()]
+        raise ConfigError(f'{at}.resources."*".cursor: no table has {every.cursor!r}; {suggest(every.cursor, known)}')
+    return found
+
+
+def refuse_unserved(config: Source, hints: Mapping[str, ResourceHints], served: Collection[str]) -> None:
+    for name, each in hints.items():
+        for key in (key for key in _ONLY_FOR if getattr(each, key) and key not in served):
+            raise ConfigError(f"sources.{config.name}.dlt_ops.resources.{name}.{key}: that is for {_ONLY_FOR[key]}")
+
+
+def apply_hints(config: Source, resource: DltResource, hints: ResourceHints) -> None:
+    cursor = _cursor(config, resource, hints) if any(getattr(hints, key) is not None for key in _OF_A_CURSOR) else None
+    if cursor is not None or hints.table_name or hints.write_disposition or hints.primary_key is not None:
+        resource.apply_hints(
+            table_name=hints.table_name,
+            write_disposition=hints.write_disposition,  # type: ignore[arg-type]
+            primary_key=hints.primary_key,
+            incremental=cursor,
+        )
+
+
+def exclude_fields(resource: DltResource, columns: Collection[str]) -> None:
+    """Have a resource's rows lose these top-level fields before anything looks at them."""
+    excluded = plain_set(columns)
+
+    def without(row: Any) -> Any:
+        if is_table(row):
+            return [without(each) for each in TableBatch(row).rows]
+        return {k: v for k, v in row.items() if plain(str(k)) not in excluded} if isinstance(row, dict) else row
+
+    resource.add_map(without)
+
+
+def compared_with_numbers(config: Source, resource: str) -> frozenset[str]:
+    """The columns that only a number can pass, by their plain names."""
+
+    def table(value: object) -> dict[str, Any]:
+        return value if isinstance(value, dict) else {"value": value}
+
+    def wants_number(check: str, value: object) -> bool:
+        is_bound = check in ("min", "max") and type(value) in (int, float)
+        return is_bound or (check in ("positive", "non_negative", "negative") and value is not False)
+
+    return plain_set(
+        column
+        for column, checks in table(table(config.settings.assertions.get(resource)).get("columns")).items()
+        if any(wants_number(check, table(value).get("value")) for check, value in table(checks).items())
+    )
+
+
+def _cursor(config: Source, resource: DltResource, hints: ResourceHints) -> Incremental[Any]:
+    """Our keys, with all that dlt's own settings say of the same cursor. dlt drops those that lack a `cursor_path`."""
+    at, own = f"sources.{config.name}.dlt_ops.resources.{resource.name}", cursor_of(resource)
+    section = f"sources.{config.name}.{resource.name}.incremental"
+    theirs = {key: getattr(own, key) for key in (*_DLTS_SETTINGS, "primary_key")} if own else {}
+    for key, kind in _DLTS_SETTINGS.items() if not own else ():
+        theirs[key] = dlt.config.get(f"{section}.{key}", kind)
+    settings = {key: value for key, value in theirs.items() if value is not None}
+    if not (path := _as_path(hints.cursor) if hints.cursor else settings.get("cursor_path")):
+        raise ConfigError(f"{at}: {'lag' if hints.initial_value is None else 'initial_value'} needs a cursor")
+    start = settings.get("initial_value") if hints.initial_value is None else hints.initial_value
+    ours = {"cursor_path": path, "initial_value": start, "lag": _lag(config, resource, hints.lag, path, start)}
+    for key, value in ((key, value) for key, value in ours.items() if value is not None):
+        if (other := settings.setdefault(key, value)) != value:
+            raise ConfigError(f"{at}: dlt's own incremental has {key} = {other!r}, and this has {value!r}; keep one")
+    return dlt.sources.incremental(**settings)
+
+
+def _lag(config: Source, resource: DltResource, lag: float | timedelta | None, path: str, start: Any) -> float | None:
+    """dlt counts days on a date, seconds on a time, and on a number its own units."""
+    if not isinstance(lag, timedelta):
+        return lag
+    hinted = resource.columns.get(cursor_column(path) or "", {}) if isinstance(resource.columns, dict) else {}
+    if unit := config.settings.cursor_units.get(resource.name):
+        return lag / timedelta(**{unit: 1})
+    if hinted.get("data_type") in ("bigint", "double", "decimal") or isinstance(start, int | float):
+        raise ConfigError(
+            f"sources.{config.name}.dlt_ops.resources.{resource.name}.lag: the cursor is a number, so give the lag as "
+            f'one, or set cursor_units = {{ {resource.name} = "seconds" }}'
+        )
+    is_date = isinstance(start, date | str) and not isinstance(start, datetime) and len(str(start)) <= 10
+    if hinted.get("data_type") == "date" or (is_date and hinted.get("data_type") != "timestamp"):
+        return math.ceil(lag / timedelta(days=1))
+    return lag.total_seconds()
+
+
+def _as_path(cursor: str) -> str:
+    """dlt reads a cursor as a JSON path, in which a name such as `Order Date` needs quotes."""
+    return f"'{cursor}'" if " " in cursor and not set(cursor) & set("'\"$[") else cursor

@@ -1,0 +1,171 @@
+"""What `uses` adds to one of dlt's own sources. This is for any source; databases and files have more."""
+
+import inspect
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import dlt
+from dlt.common.schema import Schema, utils
+from dlt.extract import DltResource, DltSource
+from dlt.extract.reference import SourceFactory
+
+from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, parent_chain
+from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.project.settings import ResourceHints
+from dlt_ops_provider.rows.package import Package
+from dlt_ops_provider.rows.step import RowStep
+from dlt_ops_provider.sources.hints import apply_hints, exclude_fields, hints_by_resource, refuse_unserved
+from dlt_ops_provider.store import Store
+from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.load import Deletion, TableLoad
+from dlt_ops_provider.tables.names import plain, plain_set
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """As a run finds it."""
+
+    target: Target
+    stored: Schema | None
+    store: Store | None
+    """None without an adapter."""
+    is_ordinary: bool
+    """False for a window and a replay."""
+
+    def loaded(self, source: DltSource) -> dict[str, Any]:
+        """By resource, the stored schema of its table, if that has had a load."""
+        tables = self.stored.tables if self.stored else {}
+        found = {name: tables.get(names[0]) for name, names in tables_of(source, self.stored).items()}
+        return {name: table for name, table in found.items() if table and utils.has_table_seen_data(table)}
+
+
+@dataclass
+class Conclusion:
+    """What a reader adds to a load, once all rows are read."""
+
+    findings: list[Finding] = field(default_factory=list)
+    deletions: list[Deletion] = field(default_factory=list)
+    files_table: str | None = None
+    rewritten: Collection[str] = ()
+    """The files whose held rows are over, as each has been read again."""
+
+    @property
+    def shrunk_tables(self) -> list[str]:
+        """Those that may change though no row lands."""
+        files = [self.files_table] if self.files_table and self.rewritten else []
+        return list(dict.fromkeys([*files, *(each.table for each in self.deletions)]))
+
+
+class Reader:
+    """One source's, for one stage. A source that has a module gets its hints from this, and nothing else."""
+
+    serves: Collection[str] = ()
+    """The keys of `resources.<name>` that only some readers can honour."""
+
+    def __init__(self, project: Project, config: Source) -> None:
+        self.project, self.config = project, config
+        self.hints: dict[str, ResourceHints] = {}
+        self.defaulted: set[str] = set()
+        """The resources whose disposition nobody has chosen."""
+
+    def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
+        """Call a source or a resource with the arguments of its section."""
+        name = self.config.name
+        if isinstance(function, SourceFactory):
+            made = function.clone(name=name, section=name)(**take(arguments, function))
+        else:
+            made = function.with_name(function.name, name)(**take(arguments, function))
+        return self.as_source(made, arguments, inspect.signature(function).parameters)
+
+    def as_source(self, made: Any, left: Mapping[str, Any], known: Collection[str]) -> DltSource:
+        """`left` has the arguments that nothing has taken, which can only be dlt's sections for single resources."""
+        name, uses = self.config.name, self.config.settings.uses
+        source: DltSource = made if isinstance(made, DltSource) else dlt.source(lambda: made, name=name, section=name)()
+        for key in left.keys() - source.resources.keys():
+            raise ConfigError(f"sources.{name}.{key}: {uses} takes no such argument; {suggest(key, known)}")
+        return source
+
+    def hint(self, source: DltSource) -> None:
+        """Apply `[sources.<X>.dlt_ops.resources]`, and the defaults."""
+        self.hints = hints_by_resource(self.config, source, self.columns)
+        refuse_unserved(self.config, self.hints, self.serves)
+        for name, hints in self.hints.items():
+            apply_hints(self.config, source.resources[name], hints)
+            if hints.exclude_columns and "exclude_columns" not in self.serves:
+                exclude_fields(source.resources[name], hints.exclude_columns)
+        for name, resource in source.selected_resources.items() if self.config.settings.uses else ():
+            self.hints.setdefault(name, ResourceHints())
+            if not self._is_stated(resource):
+                self.defaulted.add(name)
+                if (disposition := self.default_disposition(resource, None)) != "append":
+                    resource.apply_hints(write_disposition=disposition)  # type: ignore[arg-type]
+
+    def columns(self, resource: DltResource) -> Collection[str] | None:
+        """All that its rows have, if that is known before they are read."""
+        return None
+
+    def _is_stated(self, resource: DltResource) -> bool:
+        """Whether the user, or the source's author, has chosen its disposition."""
+        section = self.project.sections[self.config.name]
+        listed = section.get("resources") if isinstance(section.get("resources"), list) else []
+        places = [section, section.get(resource.name), section.get("resource_defaults")]
+        places += [each for each in listed or () if isinstance(each, dict) and each.get("name") == resource.name]
+        hints = self.hints.get(resource.name)
+        return bool(
+            (hints and hints.write_disposition)
+            or disposition_of(resource) != "append"
+            or any(isinstance(place, dict) and "write_disposition" in place for place in places)
+        )
+
+    def default_disposition(self, resource: DltResource, loaded_as: str | None) -> str:
+        """dlt's own, to append with no cursor, would load every row again in every run."""
+        return "merge" if key_of(resource) and not has_cursor(resource) else "append"
+
+    def recall(self, source: DltSource, destination: Destination) -> None:
+        """Learn what earlier loads have done, before any row is read. The destination is connected."""
+        loaded = destination.loaded(source)
+        for name, resource in source.selected_resources.items():
+            self.release_excluded(resource, loaded.get(name, {}).get("columns", {}))
+            if name in self.defaulted and disposition_of(resource) == "append" and not has_cursor(resource):
+                self.appends_again(name, is_new=name not in loaded)
+
+    def release_excluded(self, resource: DltResource, stored: Mapping[str, Any]) -> None:
+        """A column that was required when it loaded is not once it is excluded."""
+        excluded = plain_set(self.hints[resource.name].exclude_columns) if resource.name in self.hints else ()
+        for name in (name for name in stored if excluded and plain(name) in excluded):
+            resource.apply_hints(columns={name: {"nullable": True}})
+
+    def appends_again(self, resource: str, *, is_new: bool) -> None:
+        where = f"[sources.{self.config.name}.dlt_ops.resources.{resource}]"
+        if is_new and "rest_api" in (self.config.settings.uses or ""):
+            raise ConfigError(
+                f"resource {resource!r} has no key, cursor or write_disposition, so each run would append all of its "
+                f'rows again. Under {where}, set write_disposition = "replace" to mirror it, a primary_key to merge '
+                'it, a cursor to add what is new, or write_disposition = "append" to keep the copy of every run'
+            )
+        log.warning(
+            "Resource %r has no cursor and no key, so each run appends all of its rows again; "
+            "set its cursor, primary_key or write_disposition under %s",
+            *(resource, where),
+        )
+
+    def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
+        """Called after the last row of an extract that has read them all."""
+        return Conclusion()
+
+
+def has_cursor(resource: DltResource) -> bool:
+    return any(map(cursor_of, parent_chain(resource)))
+
+
+def take(arguments: dict[str, Any], function: Any) -> dict[str, Any]:
+    """Remove the arguments that a function has, and return them."""
+    return {key: arguments.pop(key) for key in inspect.signature(function).parameters if key in arguments}

@@ -1,0 +1,118 @@
+"""Each file is read once. One that grows adds its new rows, and one that is rewritten replaces its own."""
+
+import hashlib
+import json
+import os
+
+import pytest
+
+from dlt_ops_provider.errors import DestinationError, SourceError
+from dlt_ops_provider.store.files import FileRecords
+from tests.harness.faults import dying_before_commit
+from tests.sources.test_formats import HOLD, reads
+
+KEY = 'resources.shop.primary_key = "id"'
+
+
+def states(shop):
+    return dict(shop.query("select id, state from shop"))
+
+
+def held(shop):
+    return shop.query("select count(*) from _dlt_rejected where replayed_at is null")[0][0]
+
+
+@pytest.mark.parametrize("config", ["", KEY])
+def test_a_file_that_grows_adds_only_its_new_rows(shop, config):
+    texts = ["id\n1", "id\n1\n2\n", "id\n1\n2\n3", "id\n1\n2\n34\n"]
+    assert [reads(shop, {"a.csv": text}, config=config).extracted for text in texts] == [1, 1, 1, 3]
+    os.utime(shop.root / "inbox/a.csv", (0, 0))
+    assert (shop.run().extracted, shop.column(table="shop")) == (0, [1, 2, 34])
+    assert shop.column("path", "_dlt_ops_files") == ["a.csv"]
+
+
+def test_a_rewritten_file_replaces_its_own_rows_and_their_children(anywhere):
+    def lines(*ids):
+        return "".join(json.dumps({"id": n, "lines": [{"n": n}]}) + "\n" for n in ids)
+
+    reads(anywhere, {"a": lines(1, 2), "b": lines(2), "c": lines(9)}, kind="jsonl")
+    with dying_before_commit(), pytest.raises(DestinationError):
+        reads(anywhere, {"a": lines(3, 1), "c": ""}, kind="jsonl")
+    anywhere.run()
+    assert anywhere.column(table="shop") == anywhere.column("n", "shop__lines") == [1, 2, 3]
+
+
+def test_the_next_load_finishes_a_replacement_that_was_cut_short(shop, monkeypatch):
+    reads(shop, {"a.csv": "id\n1\n2\n"})
+    with monkeypatch.context() as patch:
+        patch.setattr(FileRecords, "settle", lambda *_: 1 / 0)
+        reads(shop, {"a.csv": "id\n2\n3\n"})
+    reads(shop, {"a.csv": "id\n2\n3\n4\n"})
+    assert shop.column(table="shop") == [2, 3, 4]
+
+
+def test_a_later_files_version_wins_even_when_an_earlier_file_is_rewritten(anywhere):
+    files = {"part-10.csv": "id,state\n1,paid\n", "part-9.csv": "id,state\n1,new\n2,new\n3,new\n"}
+    reads(anywhere, files, config=KEY)
+    assert states(anywhere) == {1: "paid", 2: "new", 3: "new"}
+    run = reads(anywhere, {"part-9.csv": "id,state\n1,new\n2,lost\n"}, config=KEY)
+    assert (states(anywhere), run.rows, run.skipped) == ({1: "paid", 2: "lost"}, 1, 1)
+
+
+def test_a_held_update_keeps_its_row_and_a_corrected_file_releases_it(shop):
+    reads(shop, {"a.csv": "id,state\n1,new\n2,new\n"}, config=f"{KEY}\n{HOLD}")
+    reads(shop, {"a.csv": "id,state\n1,paid,x\n2,paid\n"}, config=f"{KEY}\n{HOLD}")
+    assert (states(shop), held(shop), shop.run().rejected) == ({1: "new", 2: "paid"}, 1, 0)
+    reads(shop, {"a.csv": "id,state\n1,paid\n"}, config=f"{KEY}\n{HOLD}")
+    assert (states(shop), held(shop)) == ({1: "paid"}, 0)
+
+
+def test_a_replayed_row_belongs_to_its_file(shop):
+    check = 'assertions.shop.columns.id = {{ max = {}, on_failure = "quarantine" }}'
+    reads(shop, {"a.csv": "id\n1\n7\n"}, config=check.format(5))
+    shop.configure(config=f'uses = "dlt.sources.filesystem:read_csv"\n{check.format(9)}')
+    shop.run(trigger="replay")
+    reads(shop, {"a.csv": "id\n7\n2\n"}, config=check.format(9))
+    assert shop.column(table="shop") == [2, 7]
+
+
+def test_a_drop_under_one_name_can_add_its_rows(shop):
+    for text in ("id\n1\n", "id\n2\n"):
+        reads(shop, {"today.csv": text}, config='resources.shop.rewritten = "add"')
+    assert shop.column(table="shop") == [1, 2]
+
+
+def test_another_folder_has_other_files_unless_they_have_moved(shop):
+    reads(shop, {"a.csv": "id\n1\n", "b.csv": "id\n2\n"})
+    (shop.root / "inbox").rename(shop.root / "next")
+    shop.write("next/b.csv", "id\n3\n")
+    shop.settings(extra='[sources.shop]\nbucket_url = "next"')
+    shop.run()
+    shop.write("next/a.csv", "id\n4\n")
+    shop.run()
+    assert shop.column(table="shop") == [2, 3, 4]
+
+
+def test_a_cleaned_table_reads_its_files_again(shop):
+    reads(shop, {"a.csv": "id\n1\n"})
+    assert shop.cli("pipeline", "clean", "-s", "shop", "-y").exit_code == 0
+    shop.run()
+    assert shop.column(table="shop") == [1]
+
+
+def test_what_format_1_has_read_is_known_and_written_as_before(shop):
+    def as_format_1(text):
+        stamp = [f"{len(text)} 2026-01-01T00:00:00+00:00", hashlib.sha256(text.encode()).hexdigest()[:32]]
+        code = f"dlt.current.resource_state()['files'] = {dict.fromkeys('abc', stamp)}; yield [{{'id': 1}}] * 3"
+        return (
+            f"@dlt.resource(name='shop')\ndef rows(): {code}\n@dlt.source(name='shop')\ndef shop_source(): return rows"
+        )
+
+    shop.source(code=as_format_1("id\n1\n"))
+    shop.run()
+    (shop.root / "sales/source/shop.py").unlink()
+    reads(shop, {"a": "id\n1\n", "b": "id\n1\n2\n"})
+    with pytest.raises(SourceError, match=r"c has been rewritten.*0\.1\.0 did not record"):
+        reads(shop, {"c": "id\n3\n"}, config='resources.shop.rewritten = "replace"')
+    reads(shop, {})
+    assert shop.column(table="shop") == [1, 1, 1, 2, 3]

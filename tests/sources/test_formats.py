@@ -1,0 +1,198 @@
+"""CSV and JSON Lines as people save them: the rows of a clean file, or a refusal that says where and what to set."""
+
+import gzip
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from dlt_ops_provider.errors import AssertionFailedError, SourceError
+from dlt_ops_provider.sources.files import content
+
+CLEAN = "id,name,amount\n1,Anna,1250.5\n2,Jürgen,19.99\n"
+ROWS = [(1, "Anna", 1250.5), (2, "Jürgen", 19.99)]
+HOLD = 'assertions.shop.schema.on_failure = "quarantine"'
+ALIKE = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "sep line": "\ufeffsep=;\r\n" + CLEAN.replace(",", ";"),
+    "metadata": "Returns\nMade by: sales, again\n\n" + CLEAN,
+    "a pair above": "Made,2026\n" + CLEAN,
+    "blank lines": "\n  \n" + CLEAN.replace("\n", "\n\n \n,,\n"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 1).replace("5\n", "5\r").rstrip(),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "trailing separators below": CLEAN.replace("5\n", "5,\n").replace("9\n", "9,\n"),
+    "quotes": '"id","name","amount"\n"1","Anna","1250.5"\n"2","Jürgen"," 19.99"\n',
+    "another spelling": CLEAN.replace("id,name", " ID ,Name"),
+    "joined": CLEAN.replace("\n2", "\n\ufeffid,name,amount\n2"),
+}
+
+
+def reads(shop, files, arguments="", config="", kind="csv"):
+    shop.settings(extra=f'[sources.shop]\nbucket_url = "inbox"\n{arguments}')
+    shop.configure(config=f'uses = "dlt.sources.filesystem:read_{kind}"\n{config}')
+    for name, text in files.items():
+        shop.write(f"inbox/{name}", "").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return shop.run()
+
+
+def landed(shop):
+    return shop.query("select id, name, amount from shop order by id")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(content, "_BLOCK", 20)
+    monkeypatch.setattr("dlt_ops_provider.sources.files.delimited._SAMPLE", 40)
+    monkeypatch.setattr("dlt_ops_provider.sources.files.json_lines._WORTH_ARROW", 1)
+
+
+def test_every_spelling_gives_the_rows_of_the_clean_file(shop):
+    files = {"a": CLEAN, "empty": "", "blank": " \n", "header": "id;name;amount", "a.gz": gzip.compress(CLEAN.encode())}
+    reads(shop, files | ALIKE)
+    for name in ("a", "a.gz", *ALIKE):
+        assert shop.query(f"select id, name, amount from shop where _dlt_file = 'inbox/{name}' order by id") == ROWS
+    assert shop.warehouse.columns("shop") == {"id", "name", "amount", "_dlt_file", "_dlt_load_id"}
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal", "setting"),
+    [
+        ("Returns,,\n,,\n" + CLEAN, "line 1 has no name for column 2.*skiprows", "skiprows = 1"),
+        (CLEAN.encode("cp1252"), 'line 3 is not utf-8 text.*encoding = "cp1252"', 'encoding = "cp1252"'),
+        (CLEAN.encode("utf-16"), 'line 1 is not utf-8 text.*encoding = "utf-16"', 'encoding = "utf-16"'),
+        (
+            CLEAN.replace(",", ";").replace(".", ","),
+            "line 2 has a number with a comma in column 'amount'",
+            "decimal = ','",
+        ),
+        (CLEAN.replace("1250.5", '"1,250.5"'), 'line 2 has a number with a comma.*thousands = ","', "thousands = ','"),
+        (CLEAN.partition("\n")[2], "line 1 looks like a row.*names", "names = ['id', 'name', 'amount']"),
+    ],
+    ids=["padded title", "cp1252", "utf-16", "decimal comma", "thousands", "no header"],
+)
+def test_what_is_ambiguous_is_refused_with_the_setting_that_reads_it(shop, text, refusal, setting):
+    with pytest.raises(SourceError, match=f"cannot read a.csv: {refusal}"):
+        reads(shop, {"a.csv": text})
+    reads(shop, {}, setting)
+    assert landed(shop) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal"),
+    [
+        ("name;price, net\na;12,5\nb;3,4\n", "can be split at ',' or at ';'"),
+        ("id,amount\n1,12,5\n2,3,4\n", "has 2 cell.*none of the lines below it"),
+        ("name,city\na,b,c\nd,e,f\n", "has 2 cell.*none of the lines below it"),
+    ],
+)
+def test_rows_never_load_under_wrong_columns(shop, text, refusal):
+    with pytest.raises(SourceError, match=f"line 1 {refusal}"):
+        reads(shop, {"a.csv": text}, config=HOLD)
+
+
+@pytest.mark.parametrize("blocks", ["one", "small"])
+def test_a_bad_line_is_one_bad_row_with_its_place(shop, blocks, request):
+    if blocks == "small":
+        request.getfixturevalue("small_blocks")
+    lines = [
+        "Returns",
+        "id,name,amount",
+        "1,a,1",
+        '2,"b\n\nb",2',
+        "3,c,3,x",
+        "",
+        "4,d",
+        '5,e,"5',
+        "6,f,6",
+        '7,"g",7',
+        "8,h,8",
+    ]
+    reads(shop, {"a.csv": "\n".join(lines)}, config=f"{HOLD}\nassertions.shop.columns.id.not_null = true")
+    assert shop.query("select id, name from shop order by id") == [
+        (1, "a"),
+        (2, "b\n\nb"),
+        (6, "f"),
+        (7, "g"),
+        (8, "h"),
+    ]
+    assert sorted((row["_dlt_line"], row["_dlt_text"], why) for row, why in shop.rejected()) == [
+        (7, "3,c,3,x", "line 7 of a.csv has 4 cell(s), where the header has 3"),
+        (9, "4,d", "line 9 of a.csv has 2 cell(s), where the header has 3"),
+        (10, '5,e,"5', "line 10 of a.csv has an unclosed quote"),
+    ]
+    assert shop.run(trigger="replay").still_held == 3
+
+
+def test_a_bad_line_shows_no_sensitive_or_excluded_value(shop):
+    text = f"{CLEAN}3,Hidden,1,x\n"
+    with pytest.raises(AssertionFailedError) as failure:
+        reads(shop, {"a.csv": text}, config='sensitive_columns = ["name"]')
+    reads(shop, {}, config=f'sensitive_columns = ["name"]\n{HOLD}')
+    assert "Hidden" not in str(failure.value) + shop.cli("quarantine", "list", "-s", "shop").output
+    reads(shop, {"b.csv": text.replace("Hidden", "Gone")}, config=f'resources.shop.exclude_columns = ["name"]\n{HOLD}')
+    assert "Gone" not in str(shop.rejected())
+    assert shop.query("select name from shop where _dlt_file = 'inbox/b.csv'") == [(None,), (None,)]
+
+
+def test_cells_take_a_type_that_loses_nothing(shop):
+    columns = {
+        "n": (["1", "-2"], [1, -2]),
+        "x": (["10.357019999999999", "1e3"], [10.357019999999999, 1000.0]),
+        "hex": (["0x1F", "1"], ["0x1F", "1"]),
+        "word": (["nan", "inf"], ["nan", "inf"]),
+        "flag": (["TRUE", "false"], [True, False]),
+        "moment": (["2026-01-01T02:00:00+02:00", ""], [datetime(2026, 1, 1, tzinfo=UTC), None]),
+        "tags": (['"1,2,3"', '"4,5"'], ["1,2,3", "4,5"]),
+    }
+    lines = [columns, *zip(*(cells for cells, _ in columns.values()), strict=True)]
+    reads(shop, {"a.csv": "\n".join(map(",".join, lines))})
+    rows = shop.query(f"select {', '.join(columns)} from shop order by n desc")
+    assert list(map(list, zip(*rows, strict=True))) == [values for _, values in columns.values()]
+
+
+def test_arguments_that_only_pandas_knows_keep_working(shop):
+    arguments = (
+        'usecols = ["id", "day", "zip"]\nparse_dates = ["day"]\ndayfirst = true\ncomment = "#"\nna_values = ["-"]'
+    )
+    reads(shop, {"a.csv": "# note\nid,day,zip,other\n1,02/01/2026,01234,x\n2,13/01/2026,-,x\n"}, arguments)
+    assert shop.query("select id, day::date::text, zip from shop order by id") == [
+        (1, "2026-01-02", "01234"),
+        (2, "2026-01-13", None),
+    ]
+
+
+@pytest.mark.parametrize("blocks", ["one", "small"])
+def test_json_lines(shop, blocks, request):
+    if blocks == "small":
+        request.getfixturevalue("small_blocks")
+    rows = [{"id": 1, "day": "2026-01-01", "x": 1.0}, {"id": 2, "day": "2026-01-02", "x": 0.5}, {"id": 3, "x": 2}]
+    first, *others = map(json.dumps, rows)
+    lines = [
+        f"\ufeff{first}",
+        *others,
+        "",
+        '{"id": 4, "x": 9007199254740993}',
+        '{"id": 5',
+        "null",
+        '{"id": 6}{"id": 7}',
+    ]
+    lines += ['{"id": 8, "day": null, "x": NaN}', '{"id": 9, "day": "x", "tags": ["a"]}']
+    checks = 'assertions.shop.required_columns = { value = ["day"], on_failure = "warn" }'
+    reads(shop, {"a.jsonl": "\r\n".join(lines)}, config=f"{HOLD}\n{checks}", kind="jsonl")
+    assert shop.query("select id, day, x from shop order by id") == [
+        (1, "2026-01-01", 1.0),
+        (2, "2026-01-02", 0.5),
+        (3, None, 2.0),
+        (8, None, None),
+        (9, "x", None),
+    ]
+    assert shop.column("value", "shop__tags") == ["a"]
+    assert sorted(row.get("_dlt_line") or row["id"] for row, _ in shop.rejected()) == [4, 6, 7, 8]
+    assert shop.checks()["required_columns"] == ("warn", 2)
+
+
+def test_a_json_document_is_not_taken_for_bad_lines(shop):
+    with pytest.raises(SourceError, match="one whole object on each line"):
+        reads(shop, {"a.json": json.dumps([{"id": 1}], indent=1)}, config=HOLD, kind="jsonl")
