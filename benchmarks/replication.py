@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -39,8 +40,8 @@ MANY = {
 }
 
 
-def make_rows(folder, rows):
-    """The weather readings, repeated, as a CSV file, a JSON Lines file and a table of the database `upstream`."""
+def make_files(folder, rows):
+    """The weather readings, repeated, as a CSV file and a JSON Lines file."""
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
         db.execute(
             f"set timezone = 'UTC'; create table one as from read_csv('{WEATHER}', nullstr = 'NA', sample_size = -1)"
@@ -55,6 +56,12 @@ def make_rows(folder, rows):
             (folder / kind).mkdir()
             rows = "select * replace (strftime(time_hour, '%Y-%m-%dT%H:%M:%SZ') as time_hour) from weather"
             db.execute(f"copy ({rows}) to '{folder}/{kind}/weather.{kind}' ({options})")
+
+
+def make_rows(folder, rows):
+    """The files, and a table of the database `upstream`. A child starts with its parent's peak memory, so stay small."""
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(make_files, folder, rows).result()
     Postgres(postgres_url()).query("create database upstream")
     with connect("upstream") as db:
         db.execute(f"create table weather ({COLUMNS})")

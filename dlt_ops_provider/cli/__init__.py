@@ -1,5 +1,7 @@
 """The `dlt-ops` command. Commands import dlt when they run, so that help and listings are quick."""
 
+import atexit
+import gc
 from pathlib import Path
 
 import click
@@ -30,6 +32,7 @@ from dlt_ops_provider.cli.validate import validate
 @click.pass_context
 def main(context: click.Context, root: Path | None, verbose: bool) -> None:
     """Run dlt sources behind a gate, here or as Airflow DAGs."""
+    atexit.register(gc.freeze)  # or Python walks all that dlt has made, for up to a second, only to end
     context.obj = root
     context.with_resource(show_logs(verbose))
 

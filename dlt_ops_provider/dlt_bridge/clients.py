@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from dlt.common.destination import Destination
@@ -27,7 +27,9 @@ def remember_capabilities(destination: Destination[Any, Any]) -> None:
             known[type(naming)] = ask(None, naming)
         return copy(known[type(naming)])
 
+    raw = cache(destination._raw_capabilities)  # for Postgres, it tries an import each time
     destination.capabilities = capabilities  # type: ignore[method-assign]
+    destination._raw_capabilities = lambda: copy(raw())  # type: ignore[method-assign]
 
 
 def load_id_of(state: StateInfo) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from dlt.common import validation
+from dlt.common import jsonpath, validation
 from dlt.common.configuration import resolve
 from dlt.common.configuration.providers import environ
 
@@ -21,6 +21,7 @@ _MOST_HINTS = 4096
 @cache
 def remember_hints() -> None:
     """Have dlt keep the answers."""
+    jsonpath._parse = cache(jsonpath._parse)  # type: ignore[attr-defined]  # it builds a parser for each path
     for module, name in _ASKED:
         setattr(module, name, _remembering(getattr(module, name)))
 

@@ -30,8 +30,8 @@ from dlt_ops_provider.tables.write_mode import WriteMode
 FAR_AHEAD = timedelta(days=1)
 """Further than any zone's clock is from UTC. A value beyond it loads, and the cursor does not follow it."""
 
-# dlt parses the path anew at each call, which takes a millisecond.
-cursor_column, _compiled = cache(extract_simple_field_name), cache(compile_path)
+
+cursor_column = cache(extract_simple_field_name)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def cursor_values(path: str, batch: Batch) -> list[Any]:
     """Each row's cursor value, or None."""
     if column := cursor_column(path):
         return batch.values(column)
-    compiled = _compiled(path)
+    compiled = compile_path(path)
     return [plain(next(iter(find_values(compiled, row)), None)) for row in batch.rows]
 
 

@@ -25,6 +25,8 @@ from dlt_ops_provider.tables.types import TYPE_HINTS, arrow_column, to_values
 
 Mask = NDArray[np.bool_]
 
+_IN_ORDER = np.frombuffer(b"0123456789abcdefghijklmnopqrstuvwxyz", np.uint8)
+
 
 @dataclass
 class Rows:
@@ -142,7 +144,12 @@ def _hash(row: Any, key: list[str] | None) -> str:
 
 
 def _random_ids(count: int) -> Any:
-    """Fourteen characters of base64 each, as dlt's are."""
-    letters = np.frombuffer(base64.b64encode(os.urandom(12 * count)), np.uint8).reshape(count, 16)[:, :14]
+    """Fourteen characters of base64 each, as dlt's are.
+
+    Runs of them share their first twelve. Postgres has an index on them, which is far quicker to fill in order.
+    """
+    runs, places = np.divmod(np.arange(count), len(_IN_ORDER) ** 2)
+    starts = np.frombuffer(base64.b64encode(os.urandom(9 * (count // len(_IN_ORDER) ** 2 + 1))), np.uint8)
+    letters = np.column_stack([starts.reshape(-1, 12)[runs], *_IN_ORDER[np.array(np.divmod(places, len(_IN_ORDER)))]])
     offsets = np.arange(0, 14 * count + 1, 14, dtype=np.int32)
     return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(letters)))

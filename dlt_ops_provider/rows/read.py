@@ -26,11 +26,11 @@ class Read:
 
 
 class ColumnBatch(TableBatch):
-    """Columns of one length. One with an odd value is a list, so that the others keep their types."""
+    """Columns of one length. One with an odd value is a list, so that the others keep their types. It feeds nothing."""
 
     def __init__(self, columns: Mapping[str, Any], *, is_untyped: bool = False) -> None:
         super().__init__(None)
-        self.item, self.columns, self.is_untyped = self, dict(columns), is_untyped
+        self.columns, self.is_untyped = dict(columns), is_untyped
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))

@@ -41,6 +41,9 @@ class StoredBatch(Batch):
     def stored(self, column: str) -> Any:
         return self._arrays.get(column)
 
+    def _find(self, column: str) -> list[Any]:
+        return super()._find(column) if self._respelt else self._given.values(column)
+
     def _take(self, positions: Sequence[int]) -> "StoredBatch":
         indexes = pa.array(positions, pa.int64())
         now = {before: at for at, before in enumerate(positions)} if self._respelt else {}

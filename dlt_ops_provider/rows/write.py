@@ -59,8 +59,7 @@ class TableWriter:
         """These columns of all that has been added."""
         self._close_file()
         schema = pa.schema(map(self._schema().field, columns))
-        tables = (pq.read_table(file, columns=list({*columns} & {*pq.read_schema(file).names})) for file in self.files)
-        return pa.concat_tables(_aligned(table, schema) for table in tables)
+        return pa.concat_tables(_aligned(pq.ParquetFile(file).read(columns), schema) for file in self.files)
 
     def close(self, dropped: NDArray[np.int64]) -> None:
         """Leave every file with the table's final columns, and without the rows of the `dropped` top-level rows."""

@@ -1,7 +1,7 @@
 """A run's package on its way into the destination: announced, held against the tables, and handed to dlt."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from dlt_ops_provider.destinations.dedup import LoadDeduplicator
 from dlt_ops_provider.destinations.migration import Migration, outgrown
 from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
 from dlt_ops_provider.destinations.target import LiveTables, Target
+from dlt_ops_provider.destinations.unchanged import is_unchanged
 from dlt_ops_provider.dlt_bridge.clients import LoadHooks
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, new_package
 from dlt_ops_provider.errors import BypassError, PartialLoadError
@@ -27,7 +28,7 @@ from dlt_ops_provider.stages.handoff import Manifest, read_package
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.ledger import Landing
-from dlt_ops_provider.tables.load import ROOT_LOAD_ID, by_resource, by_table, take_off
+from dlt_ops_provider.tables.load import ROOT_LOAD_ID, TableLoad, by_resource, by_table, take_off
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,9 @@ class LoadPackage:
         roots = list(dict.fromkeys(load.table for load in manifest.loads))
         has_changed = schema.version_hash != manifest.schema_hash
         migration = Migration(adapter, schema, [*roots, *(outgrown(adapter, schema, roots) if has_changed else ())])
+        for load in self._unchanged(adapter, migration):
+            load.rows = 0
+            del self._files[load.table]
         store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
         announced = self._landing()
         store.pending.record(manifest.load_id, run.run_id, self._append_tables(), migration.new, announced)
@@ -78,7 +82,7 @@ class LoadPackage:
                 )
 
         def completing(hooks: LoadHooks) -> None:
-            if not hooks.connections or (missed := set(roots) - hooks.tables):
+            if not hooks.connections or (missed := (set(roots) & self._files.keys()) - hooks.tables):
                 what = (
                     f"held table {min(missed)!r} against the load" if hooks.connections else "checked the load's lock"
                 )
@@ -119,6 +123,13 @@ class LoadPackage:
             for name, found in self._files.items():
                 files.place(found, schema, name, folder, capabilities, self._target.adapter, columnar=name in columnar)
         pipeline.load()
+
+    def _unchanged(self, adapter: DestinationAdapter, migration: Migration) -> list[TableLoad]:
+        shared = Counter(load.table for load in self._manifest.loads)
+        alone = (
+            load for load in self._manifest.loads if shared[load.table] == 1 and migration.new.get(load.table) == []
+        )
+        return [load for load in alone if is_unchanged(adapter, self._schema, load, self._files[load.table])]
 
     def _landing(self) -> Landing:
         run, loads = self._run, self._manifest.loads

@@ -51,6 +51,8 @@ class TableLoad(BaseModel):
     """Whether rows are missing that would otherwise be deleted: held, behind the cursor, or not part of a replay."""
     scopes: str | None = None
     """If so, the merge keys that lack rows, as dlt's typed JSON. None where any may."""
+    mirrors: bool = False
+    """Whether it replaces the table only to make it equal to its source, so that it need not if they are."""
     rewritten: list[str] = []
     """The files that it has read again from their start, and that keep their rank among those of `memory`."""
     memory: str | None = None

@@ -129,6 +129,8 @@ class DatabaseReader(Reader):
                 self._backfilled[name] = [tuple(line.clock.like(line.sample, end) for end in s) for s in stretches]
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
+        for load in (load for load in loads if load.resource in self.defaulted and not load.reach.is_replay):
+            load.mirrors = package.layouts.schema.tables[load.table].get("write_disposition") == "replace"
         conclusion = Conclusion()
         for step in steps if self._destination.is_ordinary else ():
             name, action, judge = step.resource.name, self.hints[step.resource.name].deletes, step.judge

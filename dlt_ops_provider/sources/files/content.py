@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from dlt_ops_provider.errors import SourceError
 
-_BLOCK = 6 << 20
+_BLOCK = 3 << 20
 
 
 @dataclass

@@ -98,6 +98,6 @@ def _parse(lines: Sequence[str], texts: Sequence[str]) -> Any:
     content = "".join(lines).encode()
     return pyarrow.json.read_json(
         pa.py_buffer(content),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+        pyarrow.json.ReadOptions(block_size=len(content) // 2 + max(map(len, lines)) * 4),
         pyarrow.json.ParseOptions(explicit_schema=pa.schema(dict.fromkeys(texts, pa.string()))),
     )

@@ -1,0 +1,55 @@
+"""Tells that a small load would leave its table as it is, which takes one query where loading it takes dozens."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from dlt.common.schema import Schema, utils
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.tables.load import TableLoad
+from dlt_ops_provider.tables.types import to_values
+from dlt_ops_provider.tables.write_mode import WriteMode
+
+_MOST_ROWS = 5000
+
+
+def is_unchanged(adapter: DestinationAdapter, schema: Schema, load: TableLoad, files: Sequence[Path]) -> bool:
+    """For a mirrored table, and for the rows that a `lag` brings again. In doubt, it is False."""
+    table, reach = schema.tables[load.table], load.reach
+    mode = WriteMode.of(table)
+    is_merge = mode.deletes == "versions" and not (mode.hard_delete or reach.window or reach.is_replay)
+    if not (load.mirrors or (is_merge and reach.reads_again and load.rows)) or load.rows > _MOST_ROWS:
+        return False
+    if len(utils.get_nested_tables(schema.tables, load.table)) > 1 or any(
+        "x-nested-type" in c for c in table["columns"].values()
+    ):
+        return False
+    rows = pa.concat_tables(map(pq.read_table, files))
+    names = [name for name in rows.column_names if name.lower() not in ("_dlt_id", "_dlt_load_id")]
+    selected = [
+        adapter.as_text(adapter.quote(name)) if table["columns"][name]["data_type"] == "json" else adapter.quote(name)
+        for name in names
+    ]
+    # What a dead load has merged is not yet counted, or announced.
+    landed = f"SELECT {adapter.column('load_id')} FROM {adapter.table('_dlt_loads')}"
+    query = f"SELECT {', '.join(selected)}, {adapter.column('_dlt_load_id')} IN ({landed}) "
+    query += f"FROM {adapter.stored_table(load.table)}"
+    keys = [] if load.mirrors else [to_values(rows[name].unique()) for name in mode.key]
+    if sum(map(len, keys)) > _MOST_ROWS or (keys and "%" in query):  # with parameters, a driver would take it for one
+        return False
+    among = (
+        f"{adapter.quote(name)} IN ({', '.join(['%s'] * len(each))})"
+        for name, each in zip(mode.key, keys, strict=False)
+    )
+    query += f" WHERE {' AND '.join(among) or 'TRUE'} LIMIT {2 * _MOST_ROWS}"
+    theirs = _counted(adapter.execute(query, *(value for each in keys for value in each)))
+    ours = _counted(zip(*(to_values(rows[name]) for name in names), [True] * len(rows), strict=True))
+    return ours == theirs if load.mirrors else not ours - theirs
+
+
+def _counted(rows: Iterable[Sequence[Any]]) -> Counter[tuple[Any, ...]]:
+    return Counter(tuple(bytes(value) if isinstance(value, memoryview) else value for value in row) for row in rows)
