@@ -64,6 +64,7 @@ chaos: install
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(if $(PEER),--peer $(PEER))
+	$(BIN)/python -m benchmarks.replication $(if $(SLING),--sling $(SLING))
 	$(BIN)/python -m benchmarks.small_run
 	$(BIN)/python benchmarks/validate.py
 

@@ -33,6 +33,19 @@ def test_tables_that_are_read_whole_mirror_their_source(upstream):
     assert shop.query("select id from unused") == []
 
 
+def test_a_table_that_is_as_it_was_is_not_loaded_again(anywhere, sqlite):
+    sqlite(TABLE, "create table whole (id int, note json, price decimal(4, 2), picture blob)")
+    sqlite("insert into whole values (1, '[1]', 1.5, x'00'), (1, '[1]', 1.5, x'00'), (null, null, null, null)")
+    rows(sqlite, 1)
+    sqlite.declare('resources.t = { cursor = "at", lag = "1d" }', shop=anywhere)
+    anywhere.run()
+    again = anywhere.run()
+    assert (again.rows, again.skipped) == (0, 4)
+    sqlite("update t set v = 1", "delete from whole where rowid = 1", "insert into whole (id) values (null)")
+    assert anywhere.run().rows_by_table == {"t": 1, "whole": 3}
+    assert (anywhere.column("v", "t"), anywhere.query("select count(id) from whole")) == ([1], [(1,)])
+
+
 def test_a_default_keeps_how_a_loaded_table_is_written(sqlite):
     shop = sqlite.shop
     sqlite(TABLE, "create table log (id int primary key, n int)", "insert into log values (1, 1)")

@@ -3,12 +3,17 @@
 import hashlib
 import json
 import os
+from itertools import count
 
 import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 from dlt_ops_provider.errors import DestinationError, SourceError
 from dlt_ops_provider.store.files import FileRecords
 from tests.harness.faults import dying_before_commit
+from tests.harness.projects import Workshop
+from tests.harness.warehouses import DuckDB
 from tests.sources.test_formats import HOLD, reads
 
 KEY = 'resources.shop.primary_key = "id"'
@@ -74,6 +79,37 @@ def test_a_replayed_row_belongs_to_its_file(shop):
     shop.run(trigger="replay")
     reads(shop, {"a.csv": "id\n7\n2\n"}, config=check.format(9))
     assert shop.column(table="shop") == [2, 7]
+
+
+CHANGE = st.tuples(st.sampled_from("abc"), st.sampled_from(["grow", "rewrite", "touch"]), st.sets(st.integers(1, 4)))
+
+
+@pytest.mark.parametrize("config", ["", KEY])
+@settings(max_examples=4, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+@given(st.lists(st.tuples(st.lists(CHANGE, min_size=1, max_size=3), st.booleans()), min_size=3, max_size=3))
+def test_the_table_follows_any_history_of_its_folder(tmp_path_factory, config, history):
+    """Each row has a state of its own. Under a key, the table is right wherever only one file has ever had that key."""
+    folder = tmp_path_factory.mktemp("history")
+    shop, files, owners, numbers = Workshop(folder / "p", DuckDB(folder / "w.duckdb")), {"z": [(0, 0)]}, {}, count(1)
+    for changes, dies in history:
+        for name, change, ids in changes:
+            new = [(row_id, next(numbers)) for row_id in ids if change != "touch"]
+            files[name] = new if change == "rewrite" else files.get(name, []) + new
+            for row_id, _ in new:
+                owners.setdefault(row_id, set()).add(name)
+        texts = {name: "id,state\n" + "".join(f"{a},{b}\n" for a, b in rows) for name, rows in files.items()}
+        if dies:
+            with dying_before_commit(), pytest.raises(DestinationError):
+                reads(shop, texts, config=config)
+        reads(shop, texts, config=config)
+        rows, landed = [row for each in files.values() for row in each], shop.query("select id, state from shop")
+        if config:
+            assert set(landed) <= set(rows)
+            assert len(dict(landed)) == len(landed)
+            rows, landed = (
+                [row for row in dict(each).items() if len(owners.get(row[0], "z")) == 1] for each in (rows, landed)
+            )
+        assert sorted(landed) == sorted(rows)
 
 
 def test_a_drop_under_one_name_can_add_its_rows(shop):

@@ -24,6 +24,7 @@ ALIKE = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "trailing separators below": CLEAN.replace("5\n", "5,\n").replace("9\n", "9,\n"),
     "quotes": '"id","name","amount"\n"1","Anna","1250.5"\n"2","Jürgen"," 19.99"\n',
+    "typed with spaces": CLEAN.replace(",", ", ").replace("Anna", '"Anna"'),
     "another spelling": CLEAN.replace("id,name", " ID ,Name"),
     "joined": CLEAN.replace("\n2", "\n\ufeffid,name,amount\n2"),
 }
@@ -141,6 +142,7 @@ def test_cells_take_a_type_that_loses_nothing(shop):
         "n": (["1", "-2"], [1, -2]),
         "x": (["10.357019999999999", "1e3"], [10.357019999999999, 1000.0]),
         "hex": (["0x1F", "1"], ["0x1F", "1"]),
+        "loss": (["(7.25)", "\u22122"], [-7.25, -2.0]),
         "word": (["nan", "inf"], ["nan", "inf"]),
         "flag": (["TRUE", "false"], [True, False]),
         "moment": (["2026-01-01T02:00:00+02:00", ""], [datetime(2026, 1, 1, tzinfo=UTC), None]),
@@ -150,6 +152,11 @@ def test_cells_take_a_type_that_loses_nothing(shop):
     reads(shop, {"a.csv": "\n".join(map(",".join, lines))})
     rows = shop.query(f"select {', '.join(columns)} from shop order by n desc")
     assert list(map(list, zip(*rows, strict=True))) == [values for _, values in columns.values()]
+
+
+def test_a_line_of_totals_is_no_row(shop):
+    with pytest.raises(AssertionFailedError, match="column 'id' has changed type from bigint.*'Total'"):
+        reads(shop, {"a.csv": f"{CLEAN}Total,,1270.49\n"})
 
 
 def test_arguments_that_only_pandas_knows_keep_working(shop):

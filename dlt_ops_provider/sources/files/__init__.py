@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 _FORMATS: dict[str, type[Format]] = {"_read_csv": Csv, "_read_jsonl": JsonLines, "_read_parquet": Parquet}
 _MEMORY = "dlt_ops_files"
-"""In the resource's state: the name of its records, and what a rewritten file does by default."""
+"""In the resource's state: the name of its records, and whether its table is older than they are."""
 _IN_STATE = "files"
 """The records themselves, in format 1 and on a destination without an adapter."""
 
@@ -61,7 +61,7 @@ class FolderReader(Reader):
         options = {key: arguments.pop(key) for key in known & arguments.keys()}
         self._format = kind(options, Table()) if kind else Other(read, options, Table())
         self._memory = FileMemory({}, resumes=self._format.resumes)
-        self._kept: dict[str, str] = {}
+        self._kept: dict[str, Any] = {}
         self._rewritten: list[str] = []
 
         def rows(files: list[Any]) -> Iterator[Read]:
@@ -84,12 +84,12 @@ class FolderReader(Reader):
         self.release_excluded(self._resource, table.stored)
         self._is_ordinary = destination.is_ordinary and disposition_of(self._resource) != "replace"
         self._has_store = bool(destination.store)
+        state = resource_states(destination.target.pipeline.state, source.name).get(name, {}) if loaded else {}
+        is_format_1 = bool(loaded) and FILE not in map(str.lower, table.stored)
+        self._kept = state.get(_MEMORY) or {"memory": uuid.uuid4().hex, "is_format_1": is_format_1}
+        table.is_format_1 = self._kept["is_format_1"]
         if not self._is_ordinary:
             return
-        state = resource_states(destination.target.pipeline.state, source.name).get(name, {}) if loaded else {}
-        # A default never changes how a table that has already loaded is written.
-        rewritten = "add" if loaded and FILE not in map(str.lower, table.stored) else "replace"
-        self._kept = state.get(_MEMORY) or {"memory": uuid.uuid4().hex, "rewritten": rewritten}
         self._memory.records = {path: FileRecord(path, *kept) for path, kept in state.get(_IN_STATE, {}).items()}
         self._memory.changed = set(self._memory.records)
         if destination.store:
@@ -134,7 +134,7 @@ class FolderReader(Reader):
         stated = self.hints[name].rewritten
         if cursor_of(resource):
             return  # which decides what is new
-        if (stated or self._kept["rewritten"]) == "add":
+        if stated == "add" or (not stated and self._format.table.is_format_1):
             if not (stated or key_of(resource)):
                 log.warning("%s has changed, so all of its rows are appended again; see `rewritten` in the docs", path)
         elif not (self._has_store and self._memory.records[path].name):

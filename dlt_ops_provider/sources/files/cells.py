@@ -21,6 +21,8 @@ OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "tru
 _CODE = re.compile(r"0\d[\d.]*|\+\d{7,}|\d{20,}")
 _NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"\s*[+-]?(\d+,\d+|\d{1,3}([. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)\s*", re.ASCII)
+_NEGATIVE = re.compile(r"\u2212([\d.]+)|\((\d+\.\d+)\)|(\d+\.\d+)-")  # as typeset, and as accounts have it
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
 _DTYPES = {"int": "bigint", "uint": "bigint", "float": "double", "double": "double", "bool": "bool"}
 _NUMBERS = ("bigint", "double", "decimal")
 _DIGITS_OF_A_FLOAT, _SAMPLE = 15, 100
@@ -73,8 +75,10 @@ class Cells:
             return flags
         for part in (sample, cells):
             values = self._as_numbers(part, "bigint", takes_codes=False)
-            kinds = set(map(type, values)) if isinstance(values, list) else set()
-            if str in kinds:
+            is_list = isinstance(values, list)
+            # A line of totals is no row, and is found out by the column in which it has that word.
+            kinds = {type(v) for v in values if not (isinstance(v, str) and _TOTAL.fullmatch(v))} if is_list else set()
+            if str in kinds or (is_list and kinds <= {type(None)}):
                 self._refuse_commas(cells)
                 self._found[name] = "text"
                 return cells
@@ -153,6 +157,8 @@ def _number(cell: str, kind: str, *, takes_codes: bool = True) -> object:
     """As `kind`, or as what it takes to keep its digits. Text, if it is no number."""
     if not (cell := cell.strip()):
         return None
+    if negative := _NEGATIVE.fullmatch(cell):
+        cell = f"-{next(filter(None, negative.groups()))}"
     if not _NUMBER.fullmatch(cell) or (_CODE.fullmatch(cell) and not takes_codes):
         return cell
     if kind != "decimal" and cell.lstrip("+-").isdigit():

@@ -78,7 +78,7 @@ class Csv(Format):
                     yield self._typed(file, header, part) if isinstance(part, _Block) else part
 
     def _by_arrow(self, header: Header, block: list[str], last: int) -> _Block | None:
-        if self._dialect.keys() - {"quotechar"}:
+        if self._dialect_of(header).keys() - {"delimiter", "quotechar"}:
             return None
         content, names = "".join(block).encode(), [str(at) for at in range(len(header.names))]
         quote = self._dialect.get("quotechar", '"')
@@ -113,7 +113,7 @@ class Csv(Format):
         bad: list[Row] = []
         first, width, end = lines.count - len(block) + 1, len(header.names), len(block)
         feed = _Feed(block, lines)
-        reader = csv.reader(feed, delimiter=header.separator, strict=True, **self._dialect)
+        reader = csv.reader(feed, strict=True, **self._dialect_of(header))
         while (start := feed.at) < end:
             try:
                 record: list[str] | None = next(reader)
@@ -136,7 +136,11 @@ class Csv(Format):
             yield BadLines(bad)
 
     def _cells_of(self, line: str, header: Header) -> list[str]:
-        return next(csv.reader([line], delimiter=header.separator, **self._dialect))
+        return next(csv.reader([line], **self._dialect_of(header)))
+
+    def _dialect_of(self, header: Header) -> dict[str, Any]:
+        spaced = {"skipinitialspace": True} if header.is_spaced and not self.table.is_format_1 else {}
+        return {"delimiter": header.separator, **spaced, **self._dialect}
 
     def _is_closed(self, line: str, header: Header) -> bool:
         """Whether a line ends outside quotes."""

@@ -23,6 +23,8 @@ class Table:
     stored: dict[str, Any] = field(default_factory=dict)
     checked: Collection[str] = ()
     excluded: Collection[str] = ()
+    is_format_1: bool = False
+    """Whether 0.1.0 has loaded it. A default never changes how such a table is written."""
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:

@@ -26,6 +26,8 @@ class Header:
     """An empty one for a column that has none."""
     end: int
     """The number of its last line."""
+    is_spaced: bool = False
+    """Whether a space follows each separator, as someone who types a file puts one."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ class HeaderFinder:
         found = self._choose(lines, numbers, separator)
         at = numbers[found.above]
         reader = csv.reader(sample[at:], delimiter=found.separator, **self._dialect)
-        names = [name.strip() for name in next(reader)]
-        header = Header(found.separator, names, at + reader.line_num)
+        cells = next(reader)
+        is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+        names = [cell.strip().strip('"') if is_spaced else cell.strip() for cell in cells]
+        header = Header(found.separator, names, at + reader.line_num, is_spaced)
         if given := self._options.get("names"):
             return Header(found.separator, list(map(str, given)), header.end if isinstance(row, int) else at)
         if not all(map(self._is_known, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
