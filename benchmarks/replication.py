@@ -59,7 +59,7 @@ def make_files(folder, rows):
 
 
 def make_rows(folder, rows):
-    """The files, and a table of the database `upstream`. A child starts with its parent's peak memory, so stay small."""
+    """The files, and a table of the database `upstream`. A child would start with this one's peak memory."""
     with ProcessPoolExecutor(1) as pool:
         pool.submit(make_files, folder, rows).result()
     Postgres(postgres_url()).query("create database upstream")

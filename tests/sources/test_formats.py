@@ -155,7 +155,7 @@ def test_cells_take_a_type_that_loses_nothing(shop):
 
 
 def test_a_line_of_totals_is_no_row(shop):
-    with pytest.raises(AssertionFailedError, match="column 'id' has changed type from bigint.*'Total'"):
+    with pytest.raises(AssertionFailedError, match=r"column 'id' has changed type from bigint.*'Total'"):
         reads(shop, {"a.csv": f"{CLEAN}Total,,1270.49\n"})
 
 

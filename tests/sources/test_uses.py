@@ -87,7 +87,8 @@ def test_a_new_rest_resource_that_each_run_would_repeat_is_refused(shop, api):
         client = f'base_url = "http://127.0.0.1:{api.server_port}", headers.Authorization = "Bearer {TOKEN}"'
         endpoint = 'path = "orders", params.since = "0", paginator = { type = "offset", limit = 2 }'
         other = '{ name = "other", write_disposition = "replace", selected = false, endpoint.path = "other" }'
-        return f'client = {{ {client} }}\nresources = [{other}, {{ name = "orders", {setting} endpoint = {{ {endpoint} }} }}]'
+        orders = f'{{ name = "orders", {setting} endpoint = {{ {endpoint} }} }}'
+        return f"client = {{ {client} }}\nresources = [{other}, {orders}]"
 
     declare(shop, "rest_api:rest_api", arguments())
     with pytest.raises(ConfigError, match=r"'orders' has no key, cursor or write_disposition.*\"replace\" to mirror"):
