@@ -15,6 +15,7 @@ _MODULES = {
         "DltGateOperator",
         "DltLoadOperator",
         "DltVerifyOperator",
+        "DltOutcomeOperator",
         "DltLedgerOperator",
     ],
     "airflow.assets": ["table_asset"],

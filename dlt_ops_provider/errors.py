@@ -88,6 +88,12 @@ class PartialLoadError(DltOpsError):
     quotes_rows = True
 
 
+class IsolatedError(DltOpsError):
+    """Some resources have failed by themselves, and the others have landed."""
+
+    quotes_rows = True
+
+
 class HandoffError(DltOpsError):
     """The run's folder cannot be written or read."""
 

@@ -31,8 +31,8 @@ def announce(context: Context, alias: AssetAlias, run: Run) -> None:
         log.info("The Assets of run %s have already fired", run.run_id)
         return
     for table, rows in (dict.fromkeys(run.shrunk_tables, 0) | run.rows_by_table).items():
-        if rows or table in run.shrunk_tables:
-            resources = [name for name, tables in run.tables.items() if table in tables]
+        resources = [name for name, tables in run.tables.items() if table in tables]
+        if (rows or table in run.shrunk_tables) and run.isolated.keys().isdisjoint(resources):
             checks = Counter(each.outcome for each in run.results if each.resource in resources)
             extra: dict[str, Any] = {
                 "source": run.source,

@@ -13,6 +13,7 @@ from dlt_ops_provider.airflow.operators import (
     DltGateOperator,
     DltLedgerOperator,
     DltLoadOperator,
+    DltOutcomeOperator,
     DltPreflightOperator,
     DltVerifyOperator,
 )
@@ -73,12 +74,15 @@ def _build(
                 window_end="{{ params.end or '' }}",
                 dlt_resources="{{ (params.resources or []) | join(',') }}",
                 replay="{{ params.replay }}",
+                full_refresh="{{ params.full_refresh }}",
+                accept="{{ params.accept }}",
                 **where,
             ),
             DltExtractOperator(**where),
             DltGateOperator(**where),
             DltLoadOperator(**where),
             *([DltVerifyOperator(**where)] if checks_after_load(project, source) else []),
+            *([DltOutcomeOperator(**where)] if settings.isolate_resources else []),
             DltLedgerOperator(**where),
         )
     # Added last: Airflow would check the form's schema for each DAG, and copy it for each task, at twice the cost.
@@ -107,6 +111,18 @@ def _trigger_form() -> dict[str, Param]:
             False,
             title="Replay quarantined rows",
             description="Send the held rows through today's checks instead of reading the source.",
+            type="boolean",
+        ),
+        "accept": Param(
+            False,
+            title="Accept waiting changes",
+            description="First apply the changes of schema and volume that earlier runs have listed, as listed.",
+            type="boolean",
+        ),
+        "full_refresh": Param(
+            False,
+            title="Full refresh",
+            description="Read from the start. Once the rows pass the gate, they replace all that the tables have.",
             type="boolean",
         ),
     }

@@ -110,7 +110,8 @@ class DltPreflightOperator(DltStageOperator):
     """Begins a run of `dlt_resources` (a list, or names and commas; by default all) into `dataset`.
 
     The run follows the cursor, unless `window_start` and `window_end` are given or Airflow is backfilling.
-    With `replay`, it takes the quarantined rows and leaves the source alone.
+    With `replay`, it takes the quarantined rows and leaves the source alone. With `full_refresh`, it reads from the
+    start and swaps the rows. With `accept`, it first accepts the changes of schema and volume that are waiting.
     """
 
     stage = "preflight"
@@ -122,6 +123,8 @@ class DltPreflightOperator(DltStageOperator):
         "window_start",
         "window_end",
         "replay",
+        "full_refresh",
+        "accept",
     )
 
     def __init__(
@@ -132,6 +135,8 @@ class DltPreflightOperator(DltStageOperator):
         window_start: datetime | str | None = None,
         window_end: datetime | str | None = None,
         replay: bool | str = False,
+        full_refresh: bool | str = False,
+        accept: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -140,6 +145,8 @@ class DltPreflightOperator(DltStageOperator):
         self.window_start = window_start
         self.window_end = window_end
         self.replay = replay
+        self.full_refresh = full_refresh
+        self.accept = accept
 
     def incoming(self, context: Context) -> Run:
         names = self.dlt_resources.split(",") if isinstance(self.dlt_resources, str) else self.dlt_resources or ()
@@ -149,7 +156,11 @@ class DltPreflightOperator(DltStageOperator):
     def refine(self, context: Context, run: Run) -> Run:
         dag_run, zone = context["dag_run"], Project.load(self.root).source(self.source).zone
         start, end = dag_run.data_interval_start, dag_run.data_interval_end
-        replay = str(self.replay).lower() == "true"
+        replay, refresh, accepts = (str(on).lower() == "true" for on in (self.replay, self.full_refresh, self.accept))
+        run = run.replace(accepts=accepts)
+        if refresh and (replay or self.window_start or self.window_end or dag_run.run_type == "backfill"):
+            raise WindowError("a full refresh reads everything from the source; it takes no window and no replay")
+        run = run.replace(trigger="refresh") if refresh else run
         if dag_run.run_type == "backfill":
             if self.window_start or self.window_end or replay:
                 raise WindowError("a backfill takes each window from its dates; leave start, end and replay unset")
@@ -168,6 +179,13 @@ class DltPreflightOperator(DltStageOperator):
             raise ConfigError(
                 f"source {self.source!r} declares after-load checks, which this DAG would not run; "
                 "put a DltVerifyOperator between its load and its ledger"
+            )
+        if Project.load(self.root).source(self.source).settings.isolate_resources and not self._nearest(
+            "outcome", "downstream_list"
+        ):
+            raise ConfigError(
+                f"source {self.source!r} sets isolate_resources, and this DAG would stay green when one fails; "
+                "put a DltOutcomeOperator before its ledger"
             )
         return run
 
@@ -211,6 +229,16 @@ class DltVerifyOperator(_Announcing):
     stage, follows = "verify", "load"
 
 
+class DltOutcomeOperator(DltStageOperator):
+    """Fails, without retries, if a resource was isolated. It comes last, so that the others' Assets have fired."""
+
+    stage = "outcome"
+
+    @property
+    def follows(self) -> str:  # type: ignore[override]
+        return "verify" if self._nearest("verify") else "load"
+
+
 class DltLedgerOperator(DltStageOperator):
     """Records the outcome. As a teardown it runs after any failure, and changes nothing about the DAG run's state."""
 
@@ -223,10 +251,10 @@ class DltLedgerOperator(DltStageOperator):
     def incoming(self, context: Context) -> Run:
         """The record of the last stage that ran."""
         run: Run | None = None
-        for stage in ("preflight", "extract", "gate", "load", "verify"):
-            if stage == "verify" and not (run and run.verifies):
-                break
-            task = self._nearest(stage) if stage == "verify" else self._upstream(stage)
+        for stage in ("preflight", "extract", "gate", "load", "verify", "outcome"):
+            if not {"verify": run and run.verifies, "outcome": run and run.isolated}.get(stage, True):
+                continue
+            task = self._nearest(stage) if stage in ("verify", "outcome") else self._upstream(stage)
             record = self._pull(context, task) if task else None
             # A task that was not cleared with the ones before it still holds the record of an earlier attempt.
             if record is None or (

@@ -11,7 +11,7 @@ class Alert:
     kind: Literal["failure", "warning", "quarantine", "drift"]
     source: str
     run_id: str | None
-    """None for drift, which no run found."""
+    """None for drift that `reconcile` found."""
     title: str
     body: str
     """Names and counts. It quotes rows only where the sink's config says `include_values = true`."""

@@ -1,18 +1,19 @@
 """Runs one resource's checks over its batches, and keeps the counts."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dlt_ops_provider.checks.batch import Batch
-from dlt_ops_provider.checks.findings import Finding, Sample
+from dlt_ops_provider.checks.findings import Finding, Sample, change_finding
 from dlt_ops_provider.checks.keys import SeenKeys
 from dlt_ops_provider.checks.plan import Assertion
 from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, Load, RowCheck, SchemaCheck, Skipped
 from dlt_ops_provider.checks.violations import Breach, Breaches, Quote, SchemaReport, Violation
+from dlt_ops_provider.tables.changes import Change, Kind
 from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.values import Cause
 
@@ -68,7 +69,7 @@ class Engine:
         self.resource, self.assertions = resource, assertions
         self.key: Sequence[str] = ()
         """The fields that name a failing row."""
-        self._sensitive = sensitive or Sensitive()
+        self.sensitive = sensitive or Sensitive()
         self._tallies = [_Tally(assertion) for assertion in assertions]
         self._rows = [(t, t.assertion.check) for t in self._tallies if isinstance(t.assertion.check, RowCheck)]
         self._keys = [(t, t.assertion.check) for t in self._tallies if isinstance(t.assertion.check, KeyCheck)]
@@ -159,16 +160,29 @@ class Engine:
                 finding.rows_checked, finding.rows_failed = load.rows, None
                 finding.violations = [Violation((str(said),))] if said else []
                 finding.skipped = isinstance(said, Skipped)
+                finding.advice = check.advice if said and not finding.skipped else None
             elif tally is self._schema and tally.failed:
-                finding.columns = tuple(dict.fromkeys(map(self._sensitive.shorten, self._report.columns)))
+                finding.columns = tuple(dict.fromkeys(map(self.sensitive.shorten, self._report.columns)))
                 finding.advice = self._report.advice
-                finding.violations = [each.masked(self._sensitive) for each in self._report.violations]
+                finding.violations = [each.masked(self.sensitive) for each in self._report.violations]
             elif assertion is _UNDECLARED_SCHEMA:
                 continue
             elif tally.checked and not tally.failed and (unseen := self._unseen.intersection(check.columns)):
                 missing = f"no row has the column {', '.join(map(repr, sorted(unseen)))}; check its spelling"
                 finding.rows_failed, finding.violations = None, [Violation((missing,))]
             yield finding
+
+    def waiting(self, join: Callable[[Change, Change], Change]) -> Iterator[Finding]:
+        """The changes that would have let rows load, one for each column."""
+        found: dict[tuple[str, bool], tuple[Change, int, Quote | None]] = {}
+        for key, breach in self._report.first_of_change.items():
+            assert breach.change
+            column = breach.change.label, breach.change.kind == Kind.NULLABLE
+            change, rows, sample = found.get(column, (breach.change, 0, breach.quote))
+            found[column] = join(change, breach.change), rows + self._report.changes[key], sample
+        for change, rows, sample in found.values():
+            if self.sensitive.shorten(change.label) == change.label:  # or its very name could be a value
+                yield change_finding(self.resource, change, rows, sample, self.sensitive, is_applied=False)
 
     def _count(self, tally: _Tally, position: int, found: Sequence[Violation | str], verdict: Verdict) -> None:
         assertion = tally.assertion
@@ -177,7 +191,7 @@ class Engine:
             violation = Violation((Quote.words(each),)) if isinstance(each, str) else each
             if not violation.cause:
                 violation = Violation(violation.parts, assertion.name, assertion.check.columns)
-            violations.append(violation.masked(self._sensitive))
+            violations.append(violation.masked(self.sensitive))
         tally.failed += 1
         if len(tally.samples) < _SAMPLES:
             tally.samples.append(Sample(row=self._name_row(verdict.batch, position), violations=violations))
@@ -191,7 +205,7 @@ class Engine:
         if not fields or None in fields.values():
             fields = dict(list(one.rows[0].items())[:_FIELDS_IN_A_SAMPLE])
         pairs = [(f"{', ' * bool(at)}{name}=", Quote.of(str(name), v)) for at, (name, v) in enumerate(fields.items())]
-        return Violation(tuple(part for pair in pairs for part in pair)).masked(self._sensitive)
+        return Violation(tuple(part for pair in pairs for part in pair)).masked(self.sensitive)
 
     def _unexcused(self, position: int, verdict: Verdict) -> list[Breach]:
         """A value that a check has sent to quarantine, or has failed the run for, is not reported a second time."""

@@ -1,13 +1,17 @@
 """What the checks found in one run, and the verdict that follows from it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from dlt_ops_provider.checks.policy import Outcome, Policy
 from dlt_ops_provider.checks.sensitive import Sensitive
-from dlt_ops_provider.checks.violations import Violation, in_words
+from dlt_ops_provider.checks.violations import Quote, Violation, in_words
+from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.tables.values import Cause
 
+SCHEMA_CHANGE = "schema_change"
+_LONGEST_LIST = 20
 _EVERYTHING = Sensitive(everything=True)
 
 
@@ -40,9 +44,14 @@ class Finding(BaseModel):
     advice: str | None = None
     table: str | None = None
     """The table that an after-load check queried."""
+    change: Change | None = None
+    """Then this is no check, but a change of schema that the load applies, or that waits for `schema accept`."""
+    is_applied: bool = False
 
     @property
     def outcome(self) -> Outcome:
+        if self.change:
+            return "changed" if self.is_applied else "waiting"
         if self.skipped:
             return "skipped"
         if self.rows_failed is not None:
@@ -56,8 +65,10 @@ class Finding(BaseModel):
         verb = {"fail": "failed", "warn": "warn", "skipped": "skipped"}.get(self.outcome, "quarantined rows")
         head = f"assertion {self.check!r} {verb} on {source}.{self.resource}"
         words = in_words(each if values else each.masked(_EVERYTHING) for each in self.violations)
+        if self.change:
+            return words
         if self.rows_failed is None:
-            return f"{head}: {words}"
+            return f"{head}: {words}" + (f". {self.advice}" if self.advice else "")
         columns = f" ({', '.join(self.columns)})" if self.columns else ""
         count = f"{self.rows_failed:,} of {self.rows_checked:,} rows"
         if self.outcome == "fail" and self.policy.fail_above is not None:
@@ -68,9 +79,35 @@ class Finding(BaseModel):
         return f"{line}. {self.advice}" if self.advice and self.outcome == "fail" else line
 
 
-def refusal(source: str, findings: Iterable[Finding], *, values: bool = True) -> str:
-    """Why the load must not happen, with the first failing rows; or nothing if it may."""
+def change_finding(
+    resource: str, change: Change, rows: int, sample: Quote | None, sensitive: Sensitive, *, is_applied: bool
+) -> Finding:
+    label = sensitive.shorten(change.label)
+    parts = (f"{label}: {change.what}; {rows:,} row(s)", *((", such as ", sample) if sample else ()))
+    words = Violation(parts, SCHEMA_CHANGE, (label,), Cause.NEW_COLUMN).masked(sensitive)
+    return Finding(
+        resource=resource,
+        check=SCHEMA_CHANGE,
+        columns=(label,),
+        rows_checked=rows,
+        rows_failed=rows,
+        violations=[words],
+        change=change,
+        is_applied=is_applied,
+    )
+
+
+def refusal(source: str, findings: Sequence[Finding], *, values: bool = True) -> str:
+    """Why the load must not happen, with the first failing rows and every change that is waiting; or nothing."""
     lines = []
     for finding in (each for each in findings if each.outcome == "fail"):
         lines += [finding.describe(source, values=values), *(f"  {each}" for each in finding.samples if values)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *waiting_changes(source, findings, values=values)] if lines else [])
+
+
+def waiting_changes(source: str, findings: Sequence[Finding], *, values: bool = True) -> list[str]:
+    """One list for the whole source, and how to accept it."""
+    lines = [f"  {each.describe(source, values=values)}" for each in findings if each.outcome == "waiting"]
+    more = [f"  and {len(lines) - _LONGEST_LIST:,} more"] * (len(lines) > _LONGEST_LIST)
+    how = f"To accept, with no table dropped: dlt-ops schema accept -s {source}"
+    return ["The schema has changed:", *lines[:_LONGEST_LIST], *more, how] if lines else []

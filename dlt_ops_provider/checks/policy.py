@@ -11,7 +11,7 @@ from dlt_ops_provider.project.problems import ConfigSection
 from dlt_ops_provider.project.values import one_of
 
 Action = Literal["fail", "quarantine", "warn"]
-Outcome = Literal["pass", "warn", "quarantine", "fail", "skipped"]
+Outcome = Literal["pass", "warn", "quarantine", "fail", "skipped", "changed", "waiting"]
 
 _PERCENTAGE = re.compile(r"(\d+(?:\.\d+)?) ?%")
 

@@ -25,8 +25,11 @@ class RowCountChange(BatchCheck):
 
     value: Annotated[Any, AfterValidator(_percentage)]
     needs_history = True
+    advice = "If the change is here to stay, accept it with `dlt-ops schema accept`"
 
     def judge(self, load: Load) -> str | None:
+        if load.is_refresh:
+            return Skipped("a full refresh reads every row, so no earlier run is comparable")
         if len(load.history) < _FEWEST_RUNS:
             return Skipped(f"no baseline: {len(load.history)} of the {_FEWEST_RUNS} comparable runs that it needs")
         if not (usual := median(load.history)):

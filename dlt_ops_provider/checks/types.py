@@ -67,6 +67,7 @@ class Load:
     history: Sequence[int] = ()
     """The counts of recent comparable runs, newest first, for a check that sets `needs_history`."""
     windowed: bool = False
+    is_refresh: bool = False
     memory: dict[str, Any] = field(default_factory=dict)
     """What the check's `observe` has kept."""
 
@@ -78,6 +79,8 @@ class Skipped(str):
 class BatchCheck(Check):
     """Judges a resource's load as a whole, so there is no row to quarantine."""
 
+    advice: ClassVar[str | None] = None
+    """What to do when it fails."""
     needs_history: ClassVar[bool] = False
 
     def observe(self, batch: Batch, memory: dict[str, Any]) -> None:

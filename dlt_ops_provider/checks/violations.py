@@ -11,13 +11,14 @@ from pydantic import TypeAdapter
 
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.project.redaction import MASK, redact
+from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.values import Cause
 
 _LONGEST_VALUE, _LONGEST_REPORT = 100, 20
 _NO_VALUE = object()
 
 ADVICE = {
-    Cause.NEW_COLUMN: "To accept new columns, set schema_contract_evolve_reason for the source",
+    Cause.NEW_COLUMN: "To accept new columns from now on, set schema_contract_evolve_reason for the source",
     Cause.NEW_TABLE: 'To accept new tables, set "tables": "evolve" in the schema_contract',
     Cause.MISSING: "To accept rows without a value, make the column nullable; a key always needs one",
     Cause.TYPE: (
@@ -119,6 +120,8 @@ class Breach(NamedTuple):
     """The nested table that has the column."""
     within: str = ""
     """The path from the top-level row to that table's list."""
+    change: Change | None = None
+    """What would let the row load, where `schema accept` can do it."""
 
     @property
     def path(self) -> str:
@@ -129,6 +132,10 @@ class Breach(NamedTuple):
     def label(self) -> str:
         return f"{self.table}.{self.column}" if self.table else self.column
 
+    @property
+    def quote(self) -> Quote | None:
+        return None if self.value is _NO_VALUE else Quote.of(self.path, self.value)
+
     def violation(self, count: int | None = None) -> Violation:
         """Of one row, or of `count` rows of which this is the first."""
         if self.cause == Cause.UNREADABLE:  # its value says where it is, and quotes nothing
@@ -136,8 +143,8 @@ class Breach(NamedTuple):
             return Violation((f"{self.value} {self.problem}{others}",), "schema", (self.label,), self.cause)
         head = f"column {self.label!r} {self.problem}" + ("" if count is None else f" in {count:,} row(s)")
         parts: tuple[str | Quote, ...] = (head,)
-        if self.value is not _NO_VALUE:
-            parts += (": " if count is None else ", such as ", Quote.of(self.path, self.value))
+        if quote := self.quote:
+            parts += (": " if count is None else ", such as ", quote)
         return Violation(parts, "schema", (self.label,), self.cause)
 
 
@@ -152,11 +159,17 @@ class SchemaReport:
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, str]]()
         self._samples: dict[tuple[str, str], Breach] = {}
+        self.changes = Counter[int]()
+        """Rows by the id of their change, which is one object for a whole batch."""
+        self.first_of_change: dict[int, Breach] = {}
 
     def add(self, breaches: Iterable[Breach]) -> None:
         for kind, breach in {(breach.label, breach.problem): breach for breach in breaches}.items():
             self._counts[kind] += 1
             self._samples.setdefault(kind, breach)
+            if breach.change:
+                self.changes[id(breach.change)] += 1
+                self.first_of_change.setdefault(id(breach.change), breach)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -170,6 +183,8 @@ class SchemaReport:
 
     @property
     def advice(self) -> str:
-        causes = dict.fromkeys(breach.cause for breach in self._samples.values())
+        causes = dict.fromkeys(
+            breach.cause for breach in self._samples.values() if not breach.change or breach.cause == Cause.NEW_COLUMN
+        )
         hold = ['To hold such rows and load the rest, set schema = { on_failure = "quarantine" }']
         return ". ".join([*(ADVICE[cause] for cause in causes), *([] if Cause.LIMIT in causes else hold)])

@@ -16,6 +16,7 @@ from dlt_ops_provider.cli.prune import prune
 from dlt_ops_provider.cli.quarantine import quarantine
 from dlt_ops_provider.cli.reconcile import reconcile
 from dlt_ops_provider.cli.run import run
+from dlt_ops_provider.cli.schema import schema
 from dlt_ops_provider.cli.status import status
 from dlt_ops_provider.cli.terminal import Application, show_logs
 from dlt_ops_provider.cli.validate import validate
@@ -46,5 +47,6 @@ main.add_command(contract)
 main.add_command(init)
 main.add_command(plugins)
 main.add_command(quarantine)
+main.add_command(schema)
 for command in (backfill, clean, reconcile, list_sources, prune, resources, validate, run, status):
     pipeline.add_command(command)

@@ -50,6 +50,10 @@ def clean(
             "folders of runs": len(plan.folders),
         }
         click.echo("\n".join(f"  {label}: {what}" for label, what in parts.items() if what))
+        if plan.views:
+            click.echo(
+                f"These views read them: {', '.join(plan.views)}. `pipeline run --full-refresh` keeps views whole."
+            )
     if plan and not dry_run:
         confirm("Remove these for good?", approved=auto_approve)
         operation.apply(plan)

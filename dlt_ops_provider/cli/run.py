@@ -12,10 +12,19 @@ from dlt_ops_provider.cli.terminal import Terminal, dataset_option, json_option,
 @source_option
 @click.option("-r", "--resource", "resources", multiple=True, help="Run only this resource; may be repeated.")
 @dataset_option
+@click.option("--full-refresh", is_flag=True, help="Read from the start, and swap the rows once they pass the gate.")
 @click.option("--dry-run", is_flag=True, help="Extract and gate, but write nothing to the destination.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @json_option
-def run(name: str, resources: tuple[str, ...], dataset: str | None, dry_run: bool, yes: bool, as_json: bool) -> None:
+def run(
+    name: str,
+    resources: tuple[str, ...],
+    dataset: str | None,
+    full_refresh: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
     """Run a source through the same stages as its DAG."""
     project = open_project()
     source = project.source(name)
@@ -27,12 +36,20 @@ def run(name: str, resources: tuple[str, ...], dataset: str | None, dry_run: boo
     if not source.problems:
         click.echo(f"{name} → {source.destination}, dataset {dataset or source.dataset}", err=as_json)
         if not (yes or dry_run) and sys.stdin.isatty():
-            click.confirm("Run it?", default=True, abort=True, err=True)
+            question = "Replace the rows of its tables with all that the source has now?" if full_refresh else "Run it?"
+            click.confirm(question, default=not full_refresh, abort=True, err=True)
     terminal = Terminal(quiet=as_json)
     began = time.monotonic()
     with terminal.working():
         done = run_stages(
-            SourceContext(project, name, terminal), Run(source=name, resources=resources, dataset=dataset, dry=dry_run)
+            SourceContext(project, name, terminal),
+            Run(
+                source=name,
+                trigger="refresh" if full_refresh else "cli",
+                resources=resources,
+                dataset=dataset,
+                dry=dry_run,
+            ),
         )
     if as_json:
         shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "skipped", "landed"}

@@ -31,7 +31,9 @@ def status(name: str | None, resource: str | None, dataset: str | None, limit: i
     report = []
     for source in [project.source(name).name] if name else project.names:
         history = read_history(SourceContext(project, source), None if resource else limit, dataset)
-        runs = [row for row in history.runs if not resource or row.covers(resource)]
+        runs = (
+            [row.for_resource(resource) for row in history.runs if row.covers(resource)] if resource else history.runs
+        )
         mask = Mask(project, project.source(source))
         runs = [row.model_copy(update={"error_summary": mask.error(row.error_summary)}) for row in runs[:limit]]
         dumped = [row.model_dump(mode="json") for row in runs]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any, ClassVar
 
 from dlt.common.schema.typing import TTableSchema, TTableSchemaColumns
@@ -13,6 +14,7 @@ from dlt.destinations.sql_client import SqlClientBase
 from sqlglot import exp
 
 from dlt_ops_provider.dlt_bridge.clients import update_tables
+from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.own import TABLES
 
 _VALUES_PER_QUERY = 5000
@@ -28,6 +30,9 @@ class DestinationAdapter(ABC):
     most_columns: ClassVar[int] = 2000
     load_workers: ClassVar[int | None] = None
     """How many files load at once unless the project says, if not as many as dlt would."""
+    views_block: ClassVar[bool] = False
+    """Whether a view keeps its table from being dropped, and its columns from changing their types."""
+    most_tables_in_a_transaction: ClassVar[int | None] = None
 
     def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
         self.client = client
@@ -68,6 +73,15 @@ class DestinationAdapter(ABC):
     def execute(self, statement: str, *parameters: object) -> Sequence[Sequence[Any]]:
         """Run one statement, with `%s` for each parameter."""
         return self.client.sql_client.execute_sql(statement, *map(_storable, parameters)) or []
+
+    def atomically(self, statements: Sequence[str]) -> None:
+        """Run statements without parameters as one transaction."""
+        with self.client.sql_client.begin_transaction():
+            self.client.sql_client.execute_many(statements)
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether an error of the driver is the database's answer, which a new connection would get too."""
+        return False
 
     def read(self, query: str) -> Sequence[Sequence[Any]]:
         """The first two rows of a SELECT, sent as it is written. Its bare table names resolve in the dataset."""
@@ -142,6 +156,32 @@ class DestinationAdapter(ABC):
         query = f"SELECT {', '.join(names)} FROM {self.stored_table(table)} WHERE {names[0]} IN"
         chunks = (values[start : start + _VALUES_PER_QUERY] for start in range(0, len(values), _VALUES_PER_QUERY))
         return [row for chunk in chunks for row in self.execute(f"{query} ({', '.join(['%s'] * len(chunk))})", *chunk)]
+
+    def largest(self, table: str, column: str) -> int | Decimal:
+        """The size of the largest number in a column."""
+        name = self.quote(column)
+        ends = self.execute(f"SELECT min({name}), max({name}) FROM {self.stored_table(table)}")[0]
+        return max((abs(end) for end in ends if end is not None), default=0)
+
+    def views_on(self, table: str, column: str | None = None) -> list[str]:
+        """The views that read a table, or that column of it, as far as the destination tells."""
+        return []
+
+    def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
+        """The statements that give columns of a table their new types, with every value kept."""
+        statements = []
+        for change in changes:
+            column, kind = self.quote(change.column or ""), self.sql_type(change)
+            value = f"CAST({column} AS {kind})"
+            if change.was["data_type"] == "date" and change.to["data_type"] == "timestamp":
+                value = f"CAST({column} AS TIMESTAMP)" + " AT TIME ZONE 'UTC'" * change.to.get("timezone", True)
+            statements.append(f"ALTER TABLE {self.stored_table(table)} ALTER COLUMN {column} TYPE {kind} USING {value}")
+        return statements
+
+    def sql_type(self, change: Change) -> str:
+        """The destination's name for a column's new type."""
+        column: Any = {"name": change.column, **change.to}
+        return self.client.capabilities.get_type_mapper().to_destination_type(column, {"name": change.table})
 
     def latest_load(self, table: str, besides: Collection[str]) -> str:
         """The latest of the loads that a table has rows of."""

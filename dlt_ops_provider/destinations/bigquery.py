@@ -12,7 +12,9 @@ from dlt.destinations.sql_client import SqlClientBase
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.errors import ConfigError, DestinationBusyError
+from dlt_ops_provider.destinations.live import views_reading
+from dlt_ops_provider.errors import ConfigError, DestinationBusyError, SchemaError
+from dlt_ops_provider.tables.changes import Change
 
 if TYPE_CHECKING:
     from dlt_ops_provider.destinations.bigquery_lease import Lease
@@ -23,6 +25,8 @@ _VALUE_BYTES_PER_INSERT = 500_000  # half of the 1 MB that a query may have
 
 class BigQueryAdapter(DestinationAdapter):
     """Every write is a job named after the lease it runs under, so a new holder can wait out the last one's."""
+
+    most_tables_in_a_transaction = 100
 
     def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
         super().__init__(client, lock_timeout)
@@ -76,6 +80,34 @@ class BigQueryAdapter(DestinationAdapter):
 
     def instant(self, text: str) -> str:
         return f"SAFE_CAST({text} AS TIMESTAMP)"
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return any(getattr(each, "code", None) in (400, 403, 404, 409) for each in (error, *error.args))
+
+    def views_on(self, table: str, column: str | None = None) -> list[str]:
+        sql: Any = self.client.sql_client
+        listed = sql.native_connection.list_tables(sql.fully_qualified_dataset_name(quote=False))
+        views = (sql.native_connection.get_table(each) for each in listed if each.table_type == "VIEW")
+        texts = [(each.dataset_id, each.table_id, each.view_query or "") for each in views]
+        return views_reading(texts, sql.dataset_name, table, "bigquery")
+
+    def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
+        """One statement, as DDL has no transactions. Only numbers change in place; for the rest the table is copied."""
+        name, kinds = self.stored_table(table), {self.quote(c.column or ""): self.sql_type(c) for c in changes}
+        if all(each.to["data_type"] in ("double", "decimal", each.was["data_type"]) for each in changes):
+            return [f"ALTER TABLE {name} " + ", ".join(f"ALTER COLUMN {c} SET DATA TYPE {t}" for c, t in kinds.items())]
+        sql: Any = self.client.sql_client
+        found = sql.native_connection.get_table(sql.make_qualified_table_name(table, quote=False))
+        if found.time_partitioning or found.range_partitioning:
+            raise SchemaError(
+                f"BigQuery cannot change {changes[0].label} from {changes[0].was['data_type']} to "
+                f"{changes[0].to['data_type']} in a partitioned table. Nothing was changed. Give the field a new name"
+            )
+        clustering = (
+            f" CLUSTER BY {', '.join(map(self.quote, found.clustering_fields))}" if found.clustering_fields else ""
+        )
+        casts = ", ".join(f"CAST({column} AS {kind.partition('(')[0]}) AS {column}" for column, kind in kinds.items())
+        return [f"CREATE OR REPLACE TABLE {name}{clustering} AS SELECT * REPLACE ({casts}) FROM {name}"]
 
     def own_tables(self) -> list[TTableSchema]:
         tables = super().own_tables()

@@ -60,6 +60,8 @@ def adapter_needs(
     required: bool,
     checkpoints: bool = False,
     window: bool = False,
+    refresh: bool = False,
+    accept: bool = False,
     history: bool = False,
     after_load: bool = False,
 ) -> list[str]:
@@ -69,6 +71,8 @@ def adapter_needs(
         f'assertion quarantine (on_failure = "quarantine" on resource(s): {resources})': bool(resources),
         "checkpoints (@with_checkpoints)": checkpoints,
         "backfill (a window)": window,
+        "a full refresh": refresh,
+        "accepting changes": accept,
         "a check against the ledger's history (row_count_change)": history,
         "after-load checks (sql, relationships, unique_in_table)": after_load,
         "require_destination_adapter = true under [dlt_ops]": required,

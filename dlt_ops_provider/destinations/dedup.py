@@ -55,7 +55,7 @@ class LoadDeduplicator:
     def apply(self, loads: Sequence[TableLoad]) -> int:
         """Returns how many of the load's rows the table had already, as they are or in a newer version."""
         compared = [load for load in loads if self._meets_others(load) and not load.rewritten]
-        skipped = sum(self._yield_to_later_files(load) for load in loads if load.rewritten and self._mode.has_versions)
+        skipped = sum(self._yield_to_later_files(load) for load in loads if load.revisited and self._mode.has_versions)
         if compared:
             self._adapter.expect_many_rows()
             skipped = sum(load.rows for load in loads) - self._leave_out(compared)
@@ -64,6 +64,14 @@ class LoadDeduplicator:
             self._carry_over(load)
         self._choose_strategy()
         return skipped
+
+    def drop_markers(self, column: str) -> None:
+        """In a full refresh, a row that says to delete its key has nothing left to delete."""
+        name, is_flag = self._adapter.quote(column), self._root["columns"].get(column, {}).get("data_type") == "bool"
+        if column in self._root["columns"]:
+            table = self._same.table(self._root, staged=True)
+            self._adapter.execute(f"DELETE FROM {table} WHERE {name} IS {'TRUE' if is_flag else 'NOT NULL'}")
+            self._delete_orphans()
 
     def _meets_others(self, load: TableLoad) -> bool:
         if self._mode.disposition == "replace" or self._mode.keeps_history:
@@ -122,9 +130,12 @@ class LoadDeduplicator:
             )
 
     def _yield_to_later_files(self, load: TableLoad) -> int:
-        """A rewritten file replaces its own rows, and not the versions of them that later files have brought."""
+        """A file that is read again does not overwrite the versions that later files have brought."""
         adapter, column, table = self._adapter, self._adapter.column, self._same.table(self._root, staged=True)
-        file, rewritten = column(FILE), ", ".join(map(adapter.literal, load.rewritten))
+        revisited, rewritten = (
+            ", ".join(map(adapter.literal, [*each, ""])) for each in (load.revisited, load.rewritten)
+        )
+        file = column(FILE)
         ranks = (
             f"(SELECT {column('name')} AS file, max({column('rank')}) AS place FROM {adapter.table(FILES)} "
             f"WHERE {column('memory')} = {adapter.literal(load.memory or '')} GROUP BY {column('name')})"
@@ -135,7 +146,7 @@ class LoadDeduplicator:
         beaten = (
             f"(SELECT {keys} FROM {table} AS o JOIN {self._same.table(self._root, staged=False)} AS t ON {same_key} "
             f"JOIN {ranks} AS ours ON ours.file = o.{file} JOIN {ranks} AS theirs ON theirs.file = t.{file} "
-            f"WHERE o.{file} IN ({rewritten}) AND t.{file} NOT IN ({rewritten}) AND theirs.place > ours.place)"
+            f"WHERE o.{file} IN ({revisited}) AND t.{file} NOT IN ({rewritten}) AND theirs.place > ours.place)"
         )
         where = f"EXISTS (SELECT 1 FROM {beaten} AS t WHERE {is_ours})"
         adapter.expect_many_rows()

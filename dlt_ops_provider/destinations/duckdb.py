@@ -10,7 +10,7 @@ from dlt.common.schema.typing import TTableSchemaColumns
 from dlt.destinations.exceptions import DatabaseException, DestinationConnectionError
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.live import from_information_schema, names_in_information_schema
+from dlt_ops_provider.destinations.live import from_information_schema, names_in_information_schema, views_reading
 from dlt_ops_provider.errors import DestinationBusyError
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,13 @@ class DuckDBAdapter(DestinationAdapter):
 
     def table_names(self) -> set[str]:
         return names_in_information_schema(self)
+
+    def views_on(self, table: str, column: str | None = None) -> list[str]:
+        query = "SELECT schema_name, view_name, sql FROM duckdb_views() WHERE NOT internal"
+        return views_reading(self.execute(query), self.client.sql_client.dataset_name, table, "duckdb")
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return type(error).__module__.lstrip("_") == "duckdb" and "Transaction" not in type(error).__name__
 
     def instant(self, text: str) -> str:
         return f"TRY_CAST({text} AS TIMESTAMPTZ)"

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import sqlglot
 from dlt.common.schema.typing import TColumnSchema, TTableSchemaColumns
+from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.tables.types import SINGLE
@@ -53,6 +56,17 @@ def names_in_information_schema(adapter: DestinationAdapter) -> set[str]:
     return {
         name for (name,) in adapter.execute(f"{query} AND table_schema = %s", adapter.client.sql_client.dataset_name)
     }
+
+
+def views_reading(views: Iterable[Sequence[str]], dataset: str, table: str, dialect: str) -> list[str]:
+    """For a destination that keeps only the text of its views. Each of `views` is its dataset, name and SQL."""
+    found = []
+    for home, name, sql in (view for view in views if table.lower() in view[2].lower()):
+        with suppress(sqlglot.errors.SqlglotError):
+            tables = sqlglot.parse_one(sql, dialect=dialect).find_all(exp.Table)
+            read = {((each.db or home).lower(), each.name.lower()) for each in tables}
+            found += [f"{home}.{name}"] * ((dataset.lower(), table.lower()) in read)
+    return sorted(found)
 
 
 def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:

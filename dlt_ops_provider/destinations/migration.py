@@ -12,7 +12,9 @@ from dlt.common.schema import Schema, utils
 from dlt.common.schema.typing import TTableSchemaColumns
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.retyping import Retyping
 from dlt_ops_provider.errors import StaleRunError
+from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.types import holds
 from dlt_ops_provider.tables.write_mode import WriteMode
 
@@ -34,7 +36,9 @@ def outgrown(adapter: DestinationAdapter, schema: Schema, besides: Sequence[str]
 class Migration:
     """For the top-level tables that a load has files for or alters, and all that are nested in them."""
 
-    def __init__(self, adapter: DestinationAdapter, schema: Schema, roots: Sequence[str]) -> None:
+    def __init__(
+        self, adapter: DestinationAdapter, schema: Schema, roots: Sequence[str], changes: Sequence[Change]
+    ) -> None:
         self._adapter, self._schema = adapter, schema
         chains = (utils.get_nested_tables(schema.tables, root) for root in roots)
         self._tables = [table["name"] or "" for chain in chains for table in chain if utils.has_table_seen_data(table)]
@@ -42,8 +46,10 @@ class Migration:
         self.new: NewColumns = {
             name: self._missing(name, self._live[name]) if self._live[name] else None for name in self._tables
         }
+        self._retyping = Retyping(adapter, changes, self._live)
+        retyped = {(each.table, each.column) for each in self._retyping.changes}
         for name in self._tables:
-            for column in self._misfits(name, self._live[name]):
+            for column in (each for each in self._misfits(name, self._live[name]) if (name, each) not in retyped):
                 raise StaleRunError(
                     f"column {column!r} of table {name!r} has changed its type since this run's rows were judged. "
                     "Nothing was loaded; clear the run from extract, or let the next run pick up these rows."
@@ -51,6 +57,7 @@ class Migration:
 
     def apply(self) -> None:
         adapter, client = self._adapter, self._adapter.client
+        self._retyping.apply()
         self._migrate([name for name, added in self.new.items() if added is None], nullable=False)
         self._migrate([name for name, added in self.new.items() if added], nullable=True)
         for name in self._tables:

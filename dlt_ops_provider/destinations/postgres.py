@@ -29,6 +29,7 @@ class PostgresAdapter(DestinationAdapter):
     parquet_serves = ("parquet", "csv")
     keeps_nul = False
     most_columns = 1590  # of 1,600, with room for those of dlt
+    views_block = True
 
     _holder: int
     _writers: int
@@ -74,6 +75,20 @@ class PostgresAdapter(DestinationAdapter):
 
     def table_names(self) -> set[str]:
         return names_in_information_schema(self)
+
+    def views_on(self, table: str, column: str | None = None) -> list[str]:
+        query = (
+            "SELECT DISTINCT r.ev_class::regclass::text FROM pg_depend AS d JOIN pg_rewrite AS r ON r.oid = d.objid "
+            "LEFT JOIN pg_attribute AS a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid "
+            "WHERE d.classid = 'pg_rewrite'::regclass AND d.refobjid = to_regclass(%s) AND r.ev_class <> d.refobjid "
+            "AND (%s IS NULL OR a.attname = %s) ORDER BY 1"
+        )
+        return [name for (name,) in self.execute(query, self.stored_table(table), column, column)]
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """Any SQLSTATE but those of a connection, of a server that is going down or full, and of a deadlock."""
+        code = getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)
+        return bool(code) and not str(code).startswith(("08", "57P", "53300", "25P03", "40"))
 
     def address(self) -> tuple[str, str]:
         server: Any = self.client.config.credentials

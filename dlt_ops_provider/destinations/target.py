@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,9 @@ class Target:
                 limits_text = "37" in capabilities.get_type_mapper().to_destination_type(column, {"name": "table"})
         adapter = self.adapter or DestinationAdapter
         is_sql_text = capabilities.preferred_loader_file_format == "insert_values" and not adapter.parquet_serves
-        return Storage(capabilities, adapter.keeps_nul and not is_sql_text, limits_text, adapter.most_columns)
+        return Storage(
+            capabilities, adapter.keeps_nul and not is_sql_text, limits_text, adapter.most_columns, bool(self.adapter)
+        )
 
     @contextmanager
     def connected(self, *, hide_rows: bool = False) -> Iterator[None]:
@@ -73,7 +76,9 @@ class Target:
         except Exception as error:
             if ours := next((cause for cause in causes(error) if isinstance(cause, DltOpsError)), None):
                 raise ours from None
+            # dlt takes many a refusal for something that will pass.
             passing = any(isinstance(cause, TransientException) for cause in causes(error))
+            passing &= not (self.adapter and any(map(self.adapter.is_refusal, causes(error))))
             said = _without_rows(causes(error)[-1]) if hide_rows and self._is_connected else first_cause(error)
             raise (ConnectionLostError if passing else DestinationError)(
                 f"destination {self.name!r}: {said}"
@@ -118,12 +123,20 @@ class LiveTables:
     def __init__(self, target: Target, unlanded: Iterable[NewColumns] = ()) -> None:
         self._target, self._unlanded = target, list(unlanded)
         self._known: dict[str, TTableSchemaColumns] = {}
+        self._largest: dict[tuple[str, str], int | Decimal] = {}
 
     def __call__(self, table: str) -> TTableSchemaColumns:
         if table not in self._known and (table.lower().startswith("_dlt_") or not self._may_exist(table)):
             return {}
         self.read([table])
         return self._known[table]
+
+    def largest(self, table: str, column: str) -> int | Decimal:
+        """The size of the largest number in a column."""
+        if (table, column) not in self._largest and self._target.adapter and self(table):
+            with self._target.connected():
+                self._largest[table, column] = self._target.adapter.largest(table, column)
+        return self._largest.get((table, column), 0)
 
     def _may_exist(self, table: str) -> bool:
         """Rows can name hundreds of new tables, which are not worth a connection each."""

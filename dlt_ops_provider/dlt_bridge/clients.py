@@ -1,7 +1,7 @@
 """dlt's destinations and their clients: what they hide, and the hooks that a load needs."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from functools import cache, partial
 from typing import Any
@@ -51,6 +51,23 @@ def update_tables(client: Any, tables: Iterable[str]) -> None:
     """Create tables of the client's schema or add their missing columns, and store no version of the schema."""
     with client.maybe_ddl_transaction():
         client._execute_schema_update_sql(list(tables), store_schema=False)
+
+
+def store_schema(client: Any, schema: Any) -> None:
+    """Make a schema the one that the next run restores."""
+    schema._bump_version()
+    client._update_schema_in_storage(schema)
+
+
+def divert_to_staging(client: Any, tables: Collection[str], commit: Callable[[str], None]) -> None:
+    """Have a client load these tables into staging and leave them there, and `commit(load_id)` complete the load."""
+    prepare, follow_up = client.prepare_load_table, client.create_table_chain_completed_followup_jobs
+    staged = {"write_disposition": "replace", "x-replace-strategy": "insert-from-staging"}
+    client.prepare_load_table = lambda name: prepare(name) | (staged if name in tables else {})
+    client.create_table_chain_completed_followup_jobs = lambda chain, *rest: (
+        [] if chain[0]["name"] in tables else follow_up(chain, *rest)
+    )
+    client.complete_load = commit
 
 
 def around_schema_updates(client: Any, wrapper: Callable[..., Any]) -> None:

@@ -10,13 +10,12 @@ from dlt.pipeline.helpers import pipeline_drop
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.clients import LoadHooks, stay_ahead_of
-from dlt_ops_provider.errors import ConfigError, StaleRunError
+from dlt_ops_provider.errors import ConfigError, SchemaError, StaleRunError
 from dlt_ops_provider.operations.access import NeverRanError, open_destination
 from dlt_ops_provider.rows.wiring import select
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.handoff import Handoff
 from dlt_ops_provider.store import Store
-from dlt_ops_provider.store.ledger import RunRow
 from dlt_ops_provider.tables.declared import tables_of
 
 
@@ -29,6 +28,8 @@ class Cleaning:
     chunks: int = 0
     """Finished backfill chunks, which a repeated backfill will no longer skip."""
     folders: list[str] = field(default_factory=list)
+    views: list[str] = field(default_factory=list)
+    """Those that read one of the tables. They are not removed."""
 
     def __bool__(self) -> bool:
         return bool(self.tables or self.cursors or self.chunks or self.folders)
@@ -54,7 +55,8 @@ class Clean:
             ):
                 if drop := self._drop(target, adapter):
                     cleaning.tables, cleaning.cursors = drop.info["tables"], drop.info["resource_states"]
-                cleaning.chunks = len(self._finished_chunks(adapter))
+                    cleaning.views = _views_on(adapter, cleaning.tables)
+                cleaning.chunks = len(Store(adapter, self.ctx.source).ledger.finished_chunks())
         return cleaning
 
     def apply(self, agreed: Cleaning) -> None:
@@ -65,9 +67,13 @@ class Clean:
                 drop = self._drop(target, adapter)
                 if drop and not set(drop.info["tables"]) <= set(agreed.tables):
                     raise StaleRunError("a run has made new tables since the plan was shown; run clean again")
+                if drop and adapter.views_block and (views := _views_on(adapter, drop.info["tables"])):
+                    raise SchemaError(
+                        f"view(s) {', '.join(views)} keep the tables from being dropped. Nothing was changed. To load "
+                        "everything again under them, use `pipeline run --full-refresh`; or drop them first"
+                    )
                 # Before the drop: if that fails, redoing a chunk is harmless, and skipping one is not.
-                for backfill_id in {row.backfill_id for row in self._finished_chunks(adapter)}:
-                    store.ledger.forget_chunks(backfill_id)
+                store.ledger.forget_chunks()
                 if drop:
                     stay_ahead_of(target.state_id())
                     store.coverage.forget_tables(drop.info["tables"])
@@ -83,10 +89,6 @@ class Clean:
             with adapter.lock(self.ctx.name):
                 yield target, adapter
 
-    def _finished_chunks(self, adapter: DestinationAdapter) -> list[RunRow]:
-        runs = Store(adapter, self.ctx.source).ledger.runs()
-        return [row for row in runs if row.backfill_id and row.dlt_run_id and not row.cleaned_at]
-
     def _drop(self, target: Target, adapter: DestinationAdapter) -> pipeline_drop | None:
         target.restore(self.ctx.name)
         if not target.pipeline.default_schema_name:
@@ -98,7 +100,7 @@ class Clean:
             source = self.ctx.describe_source()
             siblings = tables_of(source)
             if set(self.resources) <= source.resources.keys():
-                select(source, self.resources, with_tables=False)
+                select(source, self.resources, by_table="none")
                 names = [resource.name for resource in source.resources.extracted]
         drop = pipeline_drop(target.pipeline, sorted({*self.resources, *names}), drop_all=not self.resources)
         cleaned = {*self.resources, *names}
@@ -118,6 +120,10 @@ class Clean:
                     "delete this source's rows by hand instead"
                 )
         return drop
+
+
+def _views_on(adapter: DestinationAdapter, tables: Sequence[str]) -> list[str]:
+    return sorted({view for table in tables for view in adapter.views_on(table)})
 
 
 def _other_schemas(target: Target, adapter: DestinationAdapter, own: str) -> list[Schema]:

@@ -145,6 +145,7 @@ class SourceSettings(ConfigSection):
     injected_columns: list[Name] = Field(default_factory=list)
     sensitive_columns: list[Name] = Field(default_factory=list)
     schema_contract_evolve_reason: Name | None = None
+    isolate_resources: bool = False
     rule_exemptions: dict[str, Name] = Field(default_factory=dict)
     assertions: dict[str, Any] = Field(default_factory=dict)
     """Read by `assertions.plan`, since its keys depend on the installed plugins."""

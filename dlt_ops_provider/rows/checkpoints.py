@@ -39,6 +39,7 @@ class Checkpoints(ContainerInjectableContext):
     loading: list[Any] = field(default_factory=list)
     """The resources that have tables."""
     is_window: bool = False
+    is_refresh: bool = False
     interruptions: list[tuple[str, int, Exception]] = field(default_factory=list)
     """The resource, how many of its pages were saved, and what it raised."""
 
@@ -83,6 +84,8 @@ class _Holder:
                 f"resource {resource.name!r}: @with_checkpoints({cursor_field!r}) needs a resource, not a transformer, "
                 f"with dlt.sources.incremental({cursor_field!r}) for the next run to carry on from"
             )
+        elif context.is_refresh:
+            self._why_not = "a full refresh would put a part in the place of the whole"
         elif context.is_window or cursor.end_value is not None:
             self._why_not = "a window does not move the cursor, so it is repeated whole"
         elif cursor.row_order == "desc":

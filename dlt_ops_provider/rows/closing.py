@@ -25,17 +25,20 @@ log = logging.getLogger(__name__)
 @dataclass
 class Closed:
     loads: list[TableLoad] = field(default_factory=list)
-    skipped: int = 0
+    skipped: Counter[RowStep] = field(default_factory=Counter)
     """Rows that a newer version in the same load has replaced, or that a contract has discarded."""
 
 
 def close(package: Package, steps: Collection[RowStep], reaches: Mapping[str, Reach], cut_short: bool) -> Closed:
     """`cut_short` says that a resource raised after a checkpoint."""
     loading = [step for step in steps if step.judge.loads]
-    closed = Closed(skipped=sum(step.discarded for step in loading))
+    closed = Closed(skipped=Counter({step: step.discarded for step in loading}))
+    doubtful = {step.resource.name for step in steps if step.cursor and step.cursor.seen.is_in_doubt}
     by_table: dict[str, list[tuple[RowStep, TableLoad]]] = defaultdict(list)
     for step in loading:
         reach = reaches[step.resource.name]
+        if doubtful & {each.name for each in parent_chain(step.resource)}:
+            reach = reach.model_copy(update={"reads_again": True})
         for load in _loads_of(package, step, reach):
             by_table[load.table].append((step, load))
         if count := step.judge.lost_nul:
@@ -54,7 +57,7 @@ def close(package: Package, steps: Collection[RowStep], reaches: Mapping[str, Re
         for each in package.writer.under(writer.layout):
             each.close(dropped)
         _require_judged(writer, sum(load.rows for _, load in parts) - len(dropped))
-        closed.skipped += len(dropped) * parts[0][1].is_top_level
+        closed.skipped[parts[0][0]] += len(dropped) * parts[0][1].is_top_level
         take_off([load for _, load in parts], len(dropped))
         closed.loads += [load for _, load in parts]
     return closed
@@ -67,15 +70,19 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
     written = Counter(judge.written)
     # Where all of its rows were held, a sibling's load of the table is incomplete too.
     written.update({name: 0 for name in judge.tables if name in package.writer.tables})
-    if judge.mode.disposition == "replace" and not reach.is_replay:  # no row at all is a table's new content too
+    swaps = reach.is_refresh and not judge.mode.keeps_history
+    if swaps or (judge.mode.disposition == "replace" and not reach.is_replay):  # no row is a table's new content too
         owned = [t for t in schema.data_tables(seen_data_only=True) if t.get("resource") == step.resource.name]
         for name in (t["name"] or "" for t in owned if t["name"] not in package.writer.tables and "parent" not in t):
             is_static = (
                 not step.resource.has_dynamic_table_name
                 and judge.destined(None, None, columnar=False).layout.name == name
             )
-            if is_static or schema.tables[name].get("write_disposition") == "replace":
-                layout = package.layouts.declare({"name": name, "write_disposition": "replace"})
+            disposition = schema.tables[name].get("write_disposition")
+            if is_static or disposition == "replace" or (swaps and step.resource.has_dynamic_table_name):
+                layout = package.layouts.declare(
+                    {"name": name, "write_disposition": disposition if swaps else "replace"}
+                )
                 package.writer.table(layout, layout).add(layout.arrow_schema(nullable=False).empty_table())
                 written[name] = 0
     for name, rows in written.items():
@@ -87,6 +94,7 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
             reach=reach,
             cursor=cursor if table["columns"].get(cursor or "", {}).get("data_type") else None,
             rows=rows,
+            swaps=reach.is_refresh and not WriteMode.of(table).keeps_history,
             is_top_level=name in judge.tables or not rows,
             columnar=name in judge.tables and judge.tables[name].columnar,
         )
@@ -95,6 +103,9 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
 def _describe_gaps(step: RowStep, load: TableLoad, writer: TableWriter, cut_short: bool) -> None:
     """Say on `load` whether it lacks rows that it would delete."""
     mode, gaps, reach = WriteMode.of(writer.layout.table), step.judge.gaps, load.reach
+    if load.swaps:
+        load.incomplete = gaps.has_held
+        return
     follows_cursor = reach.has_started and mode.deletes == "table" and mode.strategy and not mode.destination_scope
     limits = (each.limit for each in parent_chain(step.resource) if mode.strategy)  # a replace takes a sample as it is
     is_part = bool(reach.is_replay or follows_cursor or cut_short or any(each and each.exhausted for each in limits))

@@ -16,8 +16,11 @@ from dlt_ops_provider.rows import infer
 from dlt_ops_provider.rows.infer import Guess
 from dlt_ops_provider.rows.layout import Layout
 from dlt_ops_provider.rows.unnest import Field, Frame, Location, unnest
-from dlt_ops_provider.tables.types import ColumnType, Converted, to_values
-from dlt_ops_provider.tables.values import Cause, plain, type_of
+from dlt_ops_provider.tables.changes import TEXT, Change, Kind, Type, type_of_column
+from dlt_ops_provider.tables.types import ColumnType, Converted
+from dlt_ops_provider.tables.values import Cause, type_of
+
+_KEYS = ("primary_key", "merge_key")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Destined:
     nesting: int
     columnar: bool
     """Whether its rows came in a table or a data frame, whose text is only ever text."""
+    evolves: bool = False
+    """Whether its rows may widen a column, or do without one."""
 
 
 @dataclass
@@ -44,6 +49,19 @@ class Columns:
     """The columns whose values a check must read from the rows: misfits, JSON, and times that came as text."""
     discarded: set[int] = field(default_factory=set)
     """The rows that the resource's own contract drops."""
+    widenings: dict[str, "Widening"] = field(default_factory=dict)
+    vanished: dict[str, list[int]] = field(default_factory=dict)
+    """The required columns that become nullable, if one of these rows loads."""
+
+
+@dataclass
+class Widening:
+    """A wider type for a column that has loaded, if one of the rows that need it loads."""
+
+    to: Type
+    needed_by: list[int]
+    narrow: Any
+    """The column's values otherwise."""
 
 
 @dataclass
@@ -89,12 +107,22 @@ class _Conformer:
                 refused[name] = self._column(columns, name, found)
         for name, column in layout.columns.items():
             if not utils.is_nullable_column(column) and not name.lower().startswith("_dlt_"):
-                array = columns.arrays.get(name)
-                empty = range(len(frame)) if array is None else _nulls(array)
-                label = _label(columns.fields[name]) if name in columns.fields else name
-                self._breach(
-                    frame, (at for at in empty if at not in refused.get(name, ())), label, Cause.MISSING, MISSING
-                )
+                self._require(columns, name, refused.get(name, set()))
+
+    def _require(self, columns: Columns, name: str, refused: set[int]) -> None:
+        frame, found, array = columns.frame, columns.fields.get(name), columns.arrays.get(name)
+        empty = [at for at in (range(len(frame)) if array is None else _nulls(array)) if at not in refused]
+        if not empty:
+            return
+        layout = frame.layout
+        is_gone = not found or (frame.rows and any(found.path[0] not in frame.rows[at] for at in empty))
+        is_wanted = layout.declared.get(name, {}).get("nullable") is False or any(map(layout.columns[name].get, _KEYS))
+        may_go = is_gone and not is_wanted and name in layout.before and layout.layouts.storage.alters
+        if may_go and self._to.evolves:
+            columns.vanished[name] = empty
+        else:
+            change = Change(table=layout.name, column=name, kind=Kind.NULLABLE) if may_go else None
+            self._breach(frame, empty, _label(found) if found else name, Cause.MISSING, MISSING, change=change)
 
     def _column(self, columns: Columns, name: str, found: Field) -> set[int]:
         """Convert one field. Returns the positions of the values that are refused."""
@@ -103,16 +131,19 @@ class _Conformer:
             current, kind = Guess(layout.columns[name], layout.wider.get(name, [])), layout.type_of(name)
         elif found.is_empty and (found.kinds is not None or layout.is_loaded or pa.types.is_null(found.values.type)):
             return set()
-        elif layout.is_loaded and name not in layout.known and (mode := self._to.contract["columns"]) != "evolve":
+        elif (mode := self._to.contract["columns"]) != "evolve" and _is_new(layout, name, found):
             return self._refuse_new(columns, name, found, str(mode))
         else:
             current = columns.guesses[name] = self._guess(columns.frame, name, found)
             kind = ColumnType(current.column, layout.layouts.storage, declared=name in layout.declared)
         converted = infer.convert(kind, found)
         if converted.misfits and current.wider:
-            wider, converted = infer.widened(layout, current, found, converted)
+            wider, converted = infer.reguessed(layout, current, found, converted)
             if wider is not current:
                 current = columns.guesses[name] = wider
+        offers: dict[int, Change] = {}
+        if converted.misfits and name in layout.before and self._to.contract["data_type"] == "freeze":
+            converted, offers = self._outgrow(columns, name, found, converted)
         self._keep(columns, name, found, converted)
         data_type = current.column["data_type"]
         is_text = str in found.kinds if found.kinds is not None else "string" in str(found.values.type)
@@ -120,7 +151,26 @@ class _Conformer:
             columns.unlike_arrays.add(name)
         if name in columns.guesses and len(found.kinds or ()) + bool(converted.misfits) > 1:
             self._note_voters(columns.frame, found, data_type)
-        return self._misfits(columns, name, found, converted) if converted.misfits else set()
+        return self._misfits(columns, name, found, converted, offers) if converted.misfits else set()
+
+    def _outgrow(
+        self, columns: Columns, name: str, found: Field, narrow: Converted
+    ) -> tuple[Converted, dict[int, Change]]:
+        """Widen a column of an evolving table. For each value that is still refused, the change that would take it."""
+        layout, converted, offers = columns.frame.layout, narrow, {}
+        about: dict[str, Any] = {"table": layout.name, "column": name, "was": type_of_column(layout.before[name])}
+        if outgrown := infer.outgrown(layout, name, found, narrow):
+            to, wide = outgrown
+            needing = list(narrow.misfits.keys() - wide.misfits.keys())
+            if self._to.evolves:
+                columns.widenings[name], converted = Widening(to, needing, narrow.array), wide
+            else:
+                offers = dict.fromkeys(needing, Change(**about, kind=Kind.WIDER, to=to))
+        takes_text = layout.declared.get(name, {}).get("data_type") in (None, "text") and layout.layouts.storage.alters
+        if takes_text and about["was"]["data_type"] not in ("text", "binary"):
+            text = Change(**about, kind=Kind.INCOMPATIBLE, to=TEXT)
+            offers = {at: text for at, each in converted.misfits.items() if each.cause != Cause.UNSTORABLE} | offers
+        return converted, offers
 
     def _guess(self, frame: Frame, name: str, found: Field) -> Guess:
         voters = found.values
@@ -145,7 +195,7 @@ class _Conformer:
         self.result.lost_nul.update(frame.roots[converted.lost_nul].tolist())
 
     def _refuse_new(self, columns: Columns, name: str, found: Field, mode: str) -> set[int]:
-        layout, values = columns.frame.layout, _values(found)
+        layout, values = columns.frame.layout, infer.values_of(found)
         positions = {at for at, value in enumerate(values) if value is not None}
         if mode == "discard_row":
             columns.discarded |= positions
@@ -153,12 +203,33 @@ class _Conformer:
             usual = layout.layouts.alone(found.path)
             rival = layout.names.field_of(usual) if name != usual else None
             problem = f"is new, as column {usual} holds {'.'.join(rival)!r}" if rival else "is new"
-            self._breach(columns.frame, sorted(positions), _label(found), Cause.NEW_COLUMN, problem, values)
+            change = (
+                None
+                if not layout.layouts.storage.alters
+                else Change(
+                    table=layout.name,
+                    column=name,
+                    kind=Kind.NEW_COLUMN,
+                    to=self._type_for(columns.frame, name, found),
+                    field=found.path,
+                )
+            )
+            self._breach(columns.frame, sorted(positions), _label(found), Cause.NEW_COLUMN, problem, values, change)
         return positions
 
-    def _misfits(self, columns: Columns, name: str, found: Field, converted: Converted) -> set[int]:
+    def _type_for(self, frame: Frame, name: str, found: Field) -> Type:
+        """One that takes all of a new field's values."""
+        guess = self._guess(frame, name, found)
+        converted = infer.convert(ColumnType(guess.column, frame.layout.layouts.storage), found)
+        guess, converted = infer.reguessed(frame.layout, guess, found, converted)
+        is_mixed = converted.misfits and not frame.layout.declared.get(name, {}).get("data_type")
+        return TEXT if is_mixed else type_of_column(guess.column)
+
+    def _misfits(
+        self, columns: Columns, name: str, found: Field, converted: Converted, offers: dict[int, Change]
+    ) -> set[int]:
         """What the contract says of values that their column cannot hold."""
-        mode, values = self._to.contract["data_type"], _values(found)
+        mode, values = self._to.contract["data_type"], infer.values_of(found)
         variants: dict[str, list[Any]] = {}
         for at, misfit in converted.misfits.items():
             is_variant = misfit.cause in (Cause.TYPE, Cause.SIZE) and mode != "freeze" and "__v_" not in name
@@ -168,7 +239,7 @@ class _Conformer:
                 kind = infer.natural_type(columns.frame.layout, values[at], detects=False) or "text"
                 variants.setdefault(kind, [None] * len(values))[at] = values[at]
             elif not (is_variant and mode == "discard_value"):
-                self._breach(columns.frame, [at], _label(found), misfit.cause, misfit.problem, values)
+                self._breach(columns.frame, [at], _label(found), misfit.cause, misfit.problem, values, offers.get(at))
         for kind, strays in variants.items():
             variant = columns.frame.layout.layouts.schema.naming.shorten_fragments(name, f"v_{kind}")
             columns.frame.layout.known.add(variant)
@@ -178,10 +249,17 @@ class _Conformer:
         return set(converted.misfits) if mode == "freeze" else set()
 
     def _breach(
-        self, frame: Frame, positions: Iterable[int], column: str, cause: Cause, problem: str, values: Any = None
+        self,
+        frame: Frame,
+        positions: Iterable[int],
+        column: str,
+        cause: Cause,
+        problem: str,
+        values: Any = None,
+        change: Change | None = None,
     ) -> None:
         table = "" if frame.parent is None or cause == Cause.NEW_TABLE else frame.layout.name
-        breach = Breach(column, cause, problem, table=table, within=".".join(frame.within))
+        breach = Breach(column, cause, problem, table=table, within=".".join(frame.within), change=change)
         for at in positions:
             found = breach if values is None else breach._replace(value=values[at])
             self.result.breaches.setdefault(int(frame.roots[at]), []).append(found)
@@ -191,8 +269,8 @@ def _label(found: Field) -> str:
     return "__".join(found.path)
 
 
-def _values(found: Field) -> list[Any]:
-    return list(map(plain, to_values(found.values)) if found.kinds is None else found.values)
+def _is_new(layout: Layout, name: str, found: Field) -> bool:
+    return layout.is_loaded and name not in layout.known and not layout.awaits(found.path)
 
 
 def _nulls(array: Any) -> Iterator[int]:

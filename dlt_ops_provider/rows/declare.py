@@ -45,6 +45,7 @@ def declare(
         root["x-normalizer"] = {**kept, "max_nesting": resource.max_table_nesting}
     layout = layouts.declare(_without_columns(layouts, root))
     contract = schema.resolve_contract_settings_for_table(layout.name)
+    evolves = contract["columns"] == "evolve"
     if model and field_names(model) is not None:  # the model has refused whatever it does not declare
         contract = {**contract, "columns": "evolve"}
     frozen = contract["columns"] != "evolve"
@@ -56,7 +57,7 @@ def declare(
         inner = layouts.declare(_without_columns(layouts, table))
         inner.declare(_by_column(inner, table["columns"]), reviewed=(), frozen=frozen)
     schema.data_item_normalizer.extend_table(layout.name)
-    return Destined(layout, contract, 0 if columnar else nesting_of(schema, layout.name), columnar)
+    return Destined(layout, contract, 0 if columnar else nesting_of(schema, layout.name), columnar, evolves)
 
 
 def aliases_of(annotation: Any, seen: set[type]) -> Iterator[list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +14,7 @@ from dlt.common.schema.typing import TColumnSchema
 from dlt_ops_provider.dlt_bridge.schema import detected_type
 from dlt_ops_provider.rows.layout import Layout
 from dlt_ops_provider.rows.unnest import Field
+from dlt_ops_provider.tables.changes import Type, type_of_column, widened, wider_types
 from dlt_ops_provider.tables.types import ColumnType, Converted, arrow_column, to_values
 from dlt_ops_provider.tables.values import Cause, MisfitError, plain, type_of
 
@@ -57,7 +58,7 @@ def natural_type(layout: Layout, value: Any, *, detects: bool) -> str | None:
     return None
 
 
-def widened(layout: Layout, current: Guess, found: Field, converted: Converted) -> tuple[Guess, Converted]:
+def reguessed(layout: Layout, current: Guess, found: Field, converted: Converted) -> tuple[Guess, Converted]:
     """The same, or a wider type that is natural to the values and has room for more of them."""
     best = current, converted
     for column in _natural(current, found) if any(m.cause == Cause.SIZE for m in converted.misfits.values()) else ():
@@ -65,6 +66,29 @@ def widened(layout: Layout, current: Guess, found: Field, converted: Converted) 
         if tried.misfits.keys() < converted.misfits.keys() and len(tried.misfits) < len(best[1].misfits):
             best = Guess(column, [each for each in current.wider if each["data_type"] == column["data_type"]]), tried
     return best
+
+
+def outgrown(layout: Layout, name: str, found: Field, converted: Converted) -> tuple[Type, Converted] | None:
+    """For a column that has loaded, a wider type that takes more of the values, and what it makes of them."""
+    storage, hint = layout.layouts.storage, type_of_column(layout.declared.get(name, {}))
+    now, values = type_of_column(layout.columns[name]), values_of(found)
+    odd = [values[at] for at, misfit in converted.misfits.items() if misfit.cause == Cause.SIZE]
+    candidates: Iterable[Type] = wider_types(now, odd, storage.capabilities) if odd else ()
+    if hint:  # what is declared is enforced
+        is_sized = "precision" in hint or hint["data_type"] != now["data_type"]
+        alike = (each for each in candidates if each["data_type"] == now["data_type"])
+        candidates = filter(None, [widened(now, hint, storage.capabilities)]) if is_sized else alike
+    best = None
+    for candidate in candidates:
+        tried = convert(ColumnType(cast(TColumnSchema, candidate), storage), found)
+        is_better = len(tried.misfits) < len((best[1] if best else converted).misfits)
+        if is_better and tried.misfits.keys() < converted.misfits.keys() and layout.can_widen(name, candidate):
+            best = candidate, tried
+    return best
+
+
+def values_of(found: Field) -> list[Any]:
+    return list(map(plain, to_values(found.values)) if found.kinds is None else found.values)
 
 
 def still_wider(layout: Layout, wider: list[TColumnSchema], written: Any) -> list[TColumnSchema]:

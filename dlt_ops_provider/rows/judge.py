@@ -109,6 +109,8 @@ class Judge:
         self.has_row_hints = False
         self.file: str | None = None
         """The one that the next rows are from."""
+        self.files: set[str] = set()
+        """In a replay, all that its rows are from."""
         self._aliases = list(aliases_of(model_of(resource), set()))
         self._held_hints: str | None = None
         self.is_history = False

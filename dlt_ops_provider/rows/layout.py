@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any, cast
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from dlt.common.schema.typing import TColumnSchema, TTableSchema, TTableSchemaCo
 from dlt_ops_provider.checks.violations import Breach
 from dlt_ops_provider.dlt_bridge.schema import hinted_column
 from dlt_ops_provider.errors import SchemaError
+from dlt_ops_provider.tables.changes import Type, limit, type_of_column, widened
 from dlt_ops_provider.tables.load import ROOT_LOAD_ID
 from dlt_ops_provider.tables.names import FIELD, Names, Path
 from dlt_ops_provider.tables.types import TYPE_HINTS, ColumnType, Storage, holds
@@ -23,6 +25,8 @@ ALSO = "x-dlt-ops-also"
 
 LiveColumns = Callable[[str], TTableSchemaColumns]
 """The columns that the destination has now for a table; none if it has no such table."""
+Largest = Callable[[str, str], int | Decimal]
+"""The size of the largest number in a table's column."""
 
 
 class LimitError(Exception):
@@ -49,8 +53,16 @@ class Layout:
         self._remembered = {name: column.get("data_type") for name, column in self.columns.items()}
         self._live = {name.lower(): column for name, column in layouts.live(self.name).items()}
         self._types: dict[str, ColumnType] = {}
+        self.widened: set[str] = set()
         for name in self.columns:
             self._follow_live(name)
+        self.before = {name: column.copy() for name, column in self.typed.items() if self.is_loaded}
+        """The columns that the table has, as they are before this load."""
+        self._awaited = {
+            name
+            for name in self.known - self.before.keys()
+            if not any(other.startswith(f"{name}__") for other in self.before)
+        }
         schema, prefix = layouts.schema, f"{self.name}__"
         self.names = Names.in_table(schema, self.columns, self._live)
         nested = {
@@ -64,6 +76,24 @@ class Layout:
     def is_nested(self) -> bool:
         """A list's table stands by itself if its hints give it a key."""
         return utils.is_nested_table(self.table)
+
+    @property
+    def field(self) -> Path:
+        """For a nested table, the path of its list in its parent's rows."""
+        return tuple(cast(Any, self.table).get(FIELD, ()))
+
+    def awaits(self, path: Path) -> bool:
+        """Whether earlier loads have had a field, or an object around it, only as null or empty."""
+        return bool(self._awaited) and any(self.names.of(path[:n]) in self._awaited for n in range(len(path), 0, -1))
+
+    def can_widen(self, name: str, to: Type) -> bool:
+        """Whether another type would hold every value that a column has."""
+        bound = limit(type_of_column(self.columns[name]), to, self.layouts.storage.capabilities)
+        return self.layouts.storage.alters and (not bound or self.layouts.largest(self.name, name) < bound)
+
+    def widen(self, name: str, to: Type) -> None:
+        self.add(name, cast(TColumnSchema, to))
+        self.widened.add(name)
 
     def nested(self, path: Path) -> "Layout":
         """The table of the list at `path`."""
@@ -91,6 +121,7 @@ class Layout:
                 **self.columns.get(name, {}),
             }
             self._follow_live(name)
+            self.before |= {name: self.columns[name].copy()} if self.columns[name].get("data_type") else {}
         return name
 
     def data_type(self, name: str) -> str | None:
@@ -111,7 +142,10 @@ class Layout:
     def add(self, name: str, column: TColumnSchema) -> None:
         """Give a column its type, or a wider one. Without a type, it is only known."""
         old = {key: hint for key, hint in self.columns.get(name, {}).items() if key not in TYPE_HINTS}
-        new: Any = {**hinted_column(self.layouts.schema, name), **column, **self.declared.get(name, {}), **old}
+        declared = self.declared.get(name, {})
+        if name in self.before or (self.is_loaded and not column):
+            declared = cast(TColumnSchema, {key: hint for key, hint in declared.items() if key not in TYPE_HINTS})
+        new: Any = {**hinted_column(self.layouts.schema, name), **column, **declared, **old}
         self.columns[name] = {**new, **{key: hint for key, hint in column.items() if key in TYPE_HINTS}, "name": name}  # type: ignore[typeddict-item]
         self._types.pop(name, None)
 
@@ -122,7 +156,10 @@ class Layout:
         taken = {}
         for name, hint in hints.items():
             if self.columns.get(name, {}).get("data_type") or name.lower() in self._live:
-                self._refuse_retyping(name, hint, reviewed)
+                if not (wider := self._wider_by(name, hint)):
+                    self._refuse_retyping(name, hint, reviewed)
+                elif name in reviewed or not frozen:
+                    self.widen(name, wider)
                 taken[name] = cast(TColumnSchema, {key: hint[key] for key in hint if key not in TYPE_HINTS})  # type: ignore[literal-required]
                 if name not in self.columns:
                     self.columns[name] = hint.copy()
@@ -160,7 +197,7 @@ class Layout:
         """The destination's type counts, whatever dlt remembers."""
         column: Any = self.columns[name]
         live, capabilities = self._live.get(name.lower(), {}), self.layouts.storage.capabilities
-        if not live.get("data_type"):
+        if not live.get("data_type") or name in self.widened:
             return
         # DuckDB keeps no length of text and no digits of a second, so only a size that is kept can have grown.
         is_sized = live["data_type"] in ("bigint", "decimal", "wei") or (
@@ -172,9 +209,21 @@ class Layout:
             column.update({key: hint for key, hint in live.items() if key in TYPE_HINTS})
         self._types.pop(name, None)
 
+    def _wider_by(self, name: str, hint: TColumnSchema) -> Type | None:
+        """A hint without a size says nothing against a column that someone has given one."""
+        if name not in self.before or not hint.get("data_type"):
+            return None
+        now = type_of_column(self.columns[name])
+        if hint["data_type"] == now["data_type"] and hint.get("precision") is None:
+            return None
+        wider = widened(now, type_of_column(hint), self.layouts.storage.capabilities)
+        return wider if wider and wider != now and self.can_widen(name, wider) else None
+
     def _refuse_retyping(self, name: str, hint: TColumnSchema, reviewed: Collection[str]) -> None:
         stored = self.columns.get(name, {}).get("data_type")
         wanted = {hint.get("data_type"), cast(Any, hint).get(ALSO)} - {None}
+        if "text" in wanted and self.layouts.storage.alters:
+            return  # the values that do not fit say so, and the change waits for `schema accept`
         if wanted and self._remembered.get(name) and not wanted & {stored, self._remembered[name]}:
             raise SchemaError(
                 f"{'the model' if name in reviewed else 'a hint'} makes column {name!r} {hint['data_type']}, but table "
@@ -185,8 +234,10 @@ class Layout:
 class Layouts:
     """Those of one extract. Resources that load into one table share its layout."""
 
-    def __init__(self, schema: Schema, storage: Storage, live: LiveColumns) -> None:
-        self.schema, self.storage, self.live = schema, storage, live
+    def __init__(
+        self, schema: Schema, storage: Storage, live: LiveColumns, largest: Largest = lambda table, column: 0
+    ) -> None:
+        self.schema, self.storage, self.live, self.largest = schema, storage, live, largest
         self.by_name: dict[str, Layout] = {}
 
     def alone(self, path: Path) -> str:

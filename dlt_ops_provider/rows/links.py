@@ -79,12 +79,25 @@ def link(
             own[name("_dlt_load_id")] = pa.repeat(load_id, len(frame))
         if with_ids or parent or name("_dlt_id") in layout.columns:
             own[name("_dlt_id")] = _ids(batch, columns, kept, own.get(name("_dlt_parent_id")))
-        arrays = {**columns.arrays, **own}
+        arrays = {**columns.arrays, **_evolve(columns, kept), **own}
         for column, below in propagated(layout.layouts.schema, layout.name, is_root=not layout.is_nested).items():
             handed_down |= {below: arrays[column]} if column in arrays else {}
         parents[id(frame)] = _Parent(kept, own.get(name("_dlt_id")), handed_down, root, owners)
         table = pa.table(arrays)
         yield Rows(layout, _commit(columns, table if kept.all() else table.filter(kept), own), root, owners[kept])
+
+
+def _evolve(columns: Columns, kept: Mask) -> dict[str, Any]:
+    """Make the changes that the kept rows need. Returns the values of the columns that stay as narrow as they are."""
+    layout, narrow = columns.frame.layout, {}
+    for name, widening in columns.widenings.items():
+        if kept[widening.needed_by].any():
+            layout.widen(name, widening.to)
+        else:
+            narrow[name] = widening.narrow
+    for name in (name for name, positions in columns.vanished.items() if kept[positions].any()):
+        layout.columns[name]["nullable"] = True
+    return narrow
 
 
 def _commit(columns: Columns, table: Any, own: Mapping[str, Any]) -> Any:

@@ -1,19 +1,23 @@
 """What all resources of one extract write into: the tables' layouts, their files, and the quarantine."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from dlt.common.schema import Schema, utils
 from dlt.common.schema.typing import TTableSchema
 
 from dlt_ops_provider.checks.batch import Batch, Row
+from dlt_ops_provider.destinations.target import LiveTables
 from dlt_ops_provider.dlt_bridge.schema import propagated, require_relational
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.rows.conform import Destined, conform
-from dlt_ops_provider.rows.layout import Layouts, LiveColumns
+from dlt_ops_provider.rows.layout import Layouts
 from dlt_ops_provider.rows.links import link
 from dlt_ops_provider.rows.rejects import QuarantineWriter
 from dlt_ops_provider.rows.write import PackageWriter
@@ -28,7 +32,7 @@ class Package:
     load_id: str
 
     def __init__(
-        self, source: Source, run_id: str, folder: Path, storage: Storage, live: LiveColumns, file_rows: int | None
+        self, source: Source, run_id: str, folder: Path, storage: Storage, live: LiveTables, file_rows: int | None
     ) -> None:
         self.source, self.folder = source, folder
         self.writer = PackageWriter(folder, file_rows)
@@ -41,7 +45,11 @@ class Package:
     def begin(self, schema: Schema, load_id: str) -> None:
         if not self.has_begun:
             require_relational(schema)
-            self.layouts, self.load_id, self.has_begun = Layouts(schema, self._storage, self._live), load_id, True
+            self.layouts, self.load_id, self.has_begun = (
+                Layouts(schema, self._storage, self._live, self._largest),
+                load_id,
+                True,
+            )
 
     def add_own(self, table: TTableSchema, rows: Sequence[Row]) -> None:
         """Rows for one of our tables or dlt's. They take the same way as any, less the checks."""
@@ -57,6 +65,24 @@ class Package:
         self.writer.add(
             list(link(batch, conformed, np.ones(len(batch), bool), self.load_id, {}, with_ids=table["name"] != FILES))
         )
+
+    def withdraw(self, table: str, stored: TTableSchema | None) -> None:
+        """Take out a table's rows, and all that they have changed of its schema."""
+        self.writer.discard(table)
+        self.layouts.by_name.pop(table, None)
+        self.layouts.schema.tables.pop(table)
+        self.layouts.schema.tables.update({table: stored} if stored else {})
+
+    def withdraw_held(self, resources: Collection[str]) -> None:
+        if writer := self.writer.tables.get(self.layouts.schema.naming.normalize_table_identifier(REJECTED)):
+            names = writer.read([self.layouts.own("resource_name")]).column(0)
+            writer.close(np.flatnonzero(pc.is_in(names, pa.array(list(resources)))))
+
+    def _largest(self, table: str, column: str) -> int | Decimal:
+        """In the destination, and among the rows that this load has written."""
+        writer = self.writer.tables.get(table)
+        ends = pc.min_max(writer.read([column]).column(0)).as_py().values() if writer else ()
+        return max([self._live.largest(table, column), *(abs(end) for end in ends if end is not None)])
 
     def finish_schema(self) -> Schema:
         """The schema as this load will store it."""

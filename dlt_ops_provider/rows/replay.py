@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from dlt.extract import DltSource
 from dlt.extract.items import TableNameMeta
 
-from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.checks.plan import Assertion, Plan
 from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, SchemaCheck
@@ -76,8 +76,9 @@ class Replay:
         for name in held - {each.name for each in source.resources.extracted}:
             self.stayed[f"resource {name!r} is not selected"] += candidates.counts[name]
 
-    def feed(self, steps: Sequence[RowStep], reaches: dict[str, Reach]) -> None:
-        self._reaches = reaches
+    def feed(self, steps: Sequence[RowStep], reaches: dict[str, Reach], trim: Callable[[str, Row], Row]) -> None:
+        """`trim` takes from a resource's row the columns that have been excluded since it was held."""
+        self._reaches, self._trim = reaches, trim
         for step in steps:
             step.on_envelope = self._open
             if not step.resource.is_transformer:
@@ -107,7 +108,8 @@ class Replay:
         meta = TableNameMeta(first.held.table_name or "") if named else None
         step.judge.take_held_hints(first.held.declarations.table)
         step.judge.file = first.held.declarations.file
-        given = Batch([each.row for each in page.candidates])
+        step.judge.files |= {step.judge.file} if step.judge.file else set()
+        given = Batch([self._trim(page.resource, each.row) for each in page.candidates])
         validated = step.validate(given)
         arrival = Arrival(
             given, validated.batch, validated.breaches, [meta] * len(given), _form(first), first.held.load_id or ""

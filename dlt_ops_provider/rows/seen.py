@@ -33,6 +33,7 @@ class Seen:
         self._was_ahead: dict[str, Any] = dict(state.get(AHEAD, {}) if remembers else {})
         # One without a value is kept only while the source still has it.
         self._ahead = {name: value for name, value in self._was_ahead.items() if value is not None}
+        self._met, self._met_others = set[str](), False
         self._nearest: Any = None
         self._nearer: Callable[..., Any] = min
 
@@ -46,12 +47,19 @@ class Seen:
         old = set()
         for at, row in _rows(rows, positions) if self._is_on else ():
             if (identity := self._identity(row, self._is_legacy)) not in self._start:
+                self._met_others = True
                 continue
+            self._met.add(identity)
             if not self._has_versions or self._start_versions.get(identity) == _digest(row):
                 old.add(at)
             else:  # if the loaded version follows this one, it has to win again
                 self._start_versions.pop(identity, None)
         return old
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether rows without a key may have come again in another shape, as after a column was added."""
+        return not self._key and self._met_others and self._met != self._start
 
     def moved(self) -> None:
         self._end, self._versions, self._end_is_legacy = set(), {}, False

@@ -48,6 +48,8 @@ class RowStep:
         """The gaps of the resources that this one feeds."""
         self.on_envelope: Callable[[RowStep, Any], Any] = lambda step, envelope: envelope
         self.discarded = 0
+        self.is_stopped = False
+        """Whether it has failed by itself, or with a resource that it is tied to."""
         self.feeds, self._lock = feeds, judge.package.lock
         # Nothing may be derived from a row that is held. Any other failure ends the run, and all that was derived.
         self._may_wait = not (feeds and (judge.engine.quarantines or judge.may_discard))
@@ -66,6 +68,8 @@ class RowStep:
     def handle(self, item: Any, meta: Any, incremental: Incremental[Any] | None) -> Any:
         with self._lock:
             try:
+                if self.is_stopped:
+                    return None
                 if isinstance(item, Envelope):
                     return self.on_envelope(self, item)
                 if isinstance(item, Read) and item.file != self.judge.file:
@@ -126,7 +130,7 @@ class RowStep:
         """Judge the rows that are waiting."""
         with self._lock:
             waiting = self._waiting
-            if waiting.given:
+            if waiting.given and not self.is_stopped:
                 given = Batch(waiting.given)
                 typed = Batch(waiting.typed) if self.validator else given
                 self.pass_on(Arrival(given, typed, {}, waiting.metas, waiting.form))

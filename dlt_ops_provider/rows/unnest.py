@@ -94,7 +94,8 @@ def _frames(frame: Frame, rows: Sequence[Row], nesting: int, depth: int, *, has_
                     objects.append((here, [v if type(v) is dict else _NO_FIELDS for v in values], levels - 1))  # type: ignore[arg-type]
                 if list in kinds:
                     lists.append((here, [v if type(v) is list else () for v in values], nesting - 1 - is_inner_list))
-                if not (kinds := kinds - {dict, list}):
+                # An empty list or object is known from now on, as a null is.
+                if not (kinds := kinds - {dict, list}) and any(values):
                     continue
                 values = [None if type(v) in (dict, list) else v for v in values]
             frame.fields.append(Field(here, values, kinds))

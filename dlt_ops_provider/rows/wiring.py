@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from dlt.common.normalizers.json.relational import DataItemNormalizer
 from dlt.extract import DltResource, DltSource
@@ -37,8 +37,11 @@ def require_resources(source: DltSource, names: Sequence[str]) -> None:
             raise ConfigError(f"source {source.name!r} has no resource {name!r}; {suggest(name, source.resources)}")
 
 
-def select(source: DltSource, names: Sequence[str], *, with_tables: bool = True) -> None:
-    """Narrow a source to `names`, and to the resources that would lose rows if they ran without them."""
+def select(source: DltSource, names: Sequence[str], *, by_table: Literal["any", "whole", "none"]) -> None:
+    """Narrow a source to `names`, and to the resources that would lose rows if they ran without them.
+
+    `by_table` says which shared tables tie resources: `whole` is for those that a load must bring whole.
+    """
     require_resources(source, names)
     if not names:
         return
@@ -46,7 +49,7 @@ def select(source: DltSource, names: Sequence[str], *, with_tables: bool = True)
     needing_whole = {
         table
         for name, each in source.resources.items()
-        if with_tables and mode_of(each, source.schema).needs_whole
+        if by_table == "any" or (by_table == "whole" and mode_of(each, source.schema).needs_whole)
         for table in tables[name]
     }
 

@@ -119,6 +119,12 @@ class PackageWriter:
         for writer in self.tables.values():
             writer.close(np.empty(0, np.int64))
 
+    def discard(self, table: str) -> None:
+        if writer := self.tables.pop(table, None):
+            writer.close(np.empty(0, np.int64))
+            for file in writer.files:
+                file.unlink()
+
     def under(self, root: Layout) -> Iterator[TableWriter]:
         """A top-level table's writer, and those of the tables that its lists have filled."""
         return (writer for writer in self.tables.values() if writer.root is root)

@@ -8,14 +8,13 @@ from typing import Any
 import dlt
 from dlt.extract import DltResource, DltSource, Incremental
 
-from dlt_ops_provider.checks.batch import TableBatch, is_table
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, parent_chain
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.project.settings import EVERY, ResourceHints
 from dlt_ops_provider.rows.cursor import cursor_column
-from dlt_ops_provider.tables.names import plain, plain_set
+from dlt_ops_provider.tables.names import plain_set
 
 _OF_A_CURSOR = {"cursor", "initial_value", "lag"}
 _ONLY_FOR = {"deletes": "dlt's sql_database", "rewritten": "dlt's file readers"}
@@ -80,18 +79,6 @@ def apply_hints(config: Source, resource: DltResource, hints: ResourceHints) -> 
             primary_key=hints.primary_key,
             incremental=cursor,
         )
-
-
-def exclude_fields(resource: DltResource, columns: Collection[str]) -> None:
-    """Have a resource's rows lose these top-level fields before anything looks at them."""
-    excluded = plain_set(columns)
-
-    def without(row: Any) -> Any:
-        if is_table(row):
-            return [without(each) for each in TableBatch(row).rows]
-        return {k: v for k, v in row.items() if plain(str(k)) not in excluded} if isinstance(row, dict) else row
-
-    resource.add_map(without)
 
 
 def compared_with_numbers(config: Source, resource: str) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,8 @@ from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.project.settings import ResourceHints
 from dlt_ops_provider.rows.package import Package
 from dlt_ops_provider.rows.step import RowStep
-from dlt_ops_provider.sources.hints import apply_hints, exclude_fields, hints_by_resource, refuse_unserved
+from dlt_ops_provider.sources.exclusion import Exclusion
+from dlt_ops_provider.sources.hints import apply_hints, hints_by_resource, refuse_unserved
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.tables.declared import tables_of
 from dlt_ops_provider.tables.load import Deletion, TableLoad
@@ -39,6 +41,7 @@ class Destination:
     """None without an adapter."""
     is_ordinary: bool
     """False for a window and a replay."""
+    is_refresh: bool = False
 
     def loaded(self, source: DltSource) -> dict[str, Any]:
         """By resource, the stored schema of its table, if that has had a load."""
@@ -54,13 +57,15 @@ class Conclusion:
     findings: list[Finding] = field(default_factory=list)
     deletions: list[Deletion] = field(default_factory=list)
     files_table: str | None = None
-    rewritten: Collection[str] = ()
-    """The files whose held rows are over, as each has been read again."""
+    loses_rows: bool = False
+    """Whether that table does, as a file was rewritten."""
+    read_whole: Collection[str] = ()
+    """The files whose held rows are over, as each has been read from its start."""
 
     @property
     def shrunk_tables(self) -> list[str]:
         """Those that may change though no row lands."""
-        files = [self.files_table] if self.files_table and self.rewritten else []
+        files = [self.files_table] if self.files_table and self.loses_rows else []
         return list(dict.fromkeys([*files, *(each.table for each in self.deletions)]))
 
 
@@ -73,6 +78,7 @@ class Reader:
     def __init__(self, project: Project, config: Source) -> None:
         self.project, self.config = project, config
         self.hints: dict[str, ResourceHints] = {}
+        self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
         self.defaulted: set[str] = set()
         """The resources whose disposition nobody has chosen."""
 
@@ -99,8 +105,9 @@ class Reader:
         refuse_unserved(self.config, self.hints, self.serves)
         for name, hints in self.hints.items():
             apply_hints(self.config, source.resources[name], hints)
+            self.exclusions[name] = Exclusion(hints.exclude_columns)
             if hints.exclude_columns and "exclude_columns" not in self.serves:
-                exclude_fields(source.resources[name], hints.exclude_columns)
+                source.resources[name].add_map(self.exclusions[name].without)
         for name, resource in source.selected_resources.items() if self.config.settings.uses else ():
             self.hints.setdefault(name, ResourceHints())
             if not self._is_stated(resource):
@@ -159,6 +166,17 @@ class Reader:
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
         """Called after the last row of an extract that has read them all."""
+        for judge in (step.judge for step in steps if self.exclusions[step.resource.name] and step.judge.passed):
+            name, layouts = judge.resource.name, package.layouts.by_name
+            fields = {
+                f"{each.name}__{column}".removeprefix(f"{table}__")
+                for table in judge.tables
+                for each in layouts.values()
+                for column in each.typed
+                if f"{each.name}__".startswith(f"{table}__")
+            }
+            at = f"sources.{self.config.name}.dlt_ops.resources.{name}.exclude_columns"
+            self.exclusions[name].refuse_misses(at, fields)
         return Conclusion()
 
 

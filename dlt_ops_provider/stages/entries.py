@@ -4,6 +4,7 @@ from datetime import datetime
 
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.checks.violations import in_words, to_json
+from dlt_ops_provider.errors import IsolatedError
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.store.ledger import CheckRow, RunRow, this_process
@@ -30,13 +31,17 @@ def ledger_row(ctx: SourceContext, run: Run) -> RunRow:
     )
 
 
+def isolation_error(run: Run) -> str | None:
+    return f"{IsolatedError.__name__}: {run.isolation_summary}" if run.isolated else None
+
+
 def check_rows(findings: list[Finding], stage_name: str, checked_at: datetime) -> list[CheckRow]:
     return [
         CheckRow(
             resource_name=finding.resource,
             check_name=finding.check,
             column_names=",".join(finding.columns) or None,
-            policy=finding.policy.on_failure,
+            policy=None if finding.change else finding.policy.on_failure,
             rows_checked=finding.rows_checked,
             rows_failed=finding.rows_failed,
             outcome=finding.outcome,
@@ -45,6 +50,7 @@ def check_rows(findings: list[Finding], stage_name: str, checked_at: datetime) -
             samples=to_json([each.row for each in finding.samples]) if finding.samples else None,
             checked_at=checked_at,
             stage=stage_name,
+            change=finding.change and finding.change.model_dump_json(),
         )
         for finding in findings
     ]

@@ -15,15 +15,16 @@ from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.dedup import LoadDeduplicator
 from dlt_ops_provider.destinations.migration import Migration, outgrown
 from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
+from dlt_ops_provider.destinations.swap import Swap
 from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.destinations.unchanged import is_unchanged
-from dlt_ops_provider.dlt_bridge.clients import LoadHooks
+from dlt_ops_provider.dlt_bridge.clients import LoadHooks, divert_to_staging
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, new_package
 from dlt_ops_provider.errors import BypassError, PartialLoadError
 from dlt_ops_provider.rows.layout import forget_missing
 from dlt_ops_provider.rows.windows import refuse_partial
 from dlt_ops_provider.sources.context import SourceContext
-from dlt_ops_provider.stages.entries import check_rows
+from dlt_ops_provider.stages.entries import check_rows, isolation_error
 from dlt_ops_provider.stages.handoff import Manifest, read_package
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.store import Store
@@ -63,7 +64,19 @@ class LoadPackage:
             refuse_keyless_overlap(adapter, schema.tables[load.table], load, covered, ctx.source.zone)
         roots = list(dict.fromkeys(load.table for load in manifest.loads))
         has_changed = schema.version_hash != manifest.schema_hash
-        migration = Migration(adapter, schema, [*roots, *(outgrown(adapter, schema, roots) if has_changed else ())])
+        changes = [each.change for each in manifest.findings if each.change and each.is_applied]
+        altered = {utils.get_root_table(schema.tables, each.table)["name"] or "" for each in changes} - set(roots)
+        altered |= outgrown(adapter, schema, roots) if has_changed else set()
+        migration = Migration(adapter, schema, [*roots, *altered], changes)
+        swap = Swap(adapter, schema, {load.table for load in manifest.loads if load.swaps})
+
+        def patch(client: Any) -> None:
+            adapter.patch_client(client)
+            if swap.tables:
+                divert_to_staging(client, swap.tables, swap.commit)
+
+        if swap.tables:
+            divert_to_staging(adapter.client, swap.tables, swap.commit)
         for load in self._unchanged(adapter, migration):
             load.rows = 0
             del self._files[load.table]
@@ -73,13 +86,18 @@ class LoadPackage:
         store.coverage.record(run.run_id, manifest.load_id, manifest.loads)
         store.quarantine.release(run.run_id, manifest.released)
         migration.apply()
+        swap.clear_staging()
 
         def written(chain: Sequence[Any]) -> None:
-            if loads := [load for load in manifest.loads if load.table == chain[0]["name"]]:
+            root = chain[0]["name"]
+            if root in swap.chains:  # dlt leaves out the children of an append that have no new rows
+                chain = [chain[0], *swap.chains[root][1:]]
+            if loads := [load for load in manifest.loads if load.table == root]:
                 stamp = ctx.project.settings.load_timestamp_column
-                take_off(
-                    loads, LoadDeduplicator(adapter, chain, manifest.load_id, schema.name, covered, stamp).apply(loads)
-                )
+                deduplicator = LoadDeduplicator(adapter, chain, manifest.load_id, schema.name, covered, stamp)
+                take_off(loads, deduplicator.apply(loads))
+                if root in swap.chains and (marker := WriteMode.of(schema.tables[root]).hard_delete):
+                    deduplicator.drop_markers(marker)
 
         def completing(hooks: LoadHooks) -> None:
             if not hooks.connections or (missed := (set(roots) & self._files.keys()) - hooks.tables):
@@ -95,7 +113,7 @@ class LoadPackage:
         own_workers: list[Any] = [dlt.config.get(f"{at}load.workers") for at in ("", f"{ctx.source.pipeline_name}.")]
         if adapter.load_workers and not any(own_workers):
             ctx.override({"load.workers": adapter.load_workers})
-        hooks = LoadHooks(self._target.pipeline.destination, adapter.patch_client, adapter.fence, written, completing)
+        hooks = LoadHooks(self._target.pipeline.destination, patch, adapter.fence, written, completing)
         adapter.ignore_order()
         self.load()
         if not hooks.completed and store.pending.has_landed(manifest.load_id):
@@ -125,9 +143,15 @@ class LoadPackage:
         pipeline.load()
 
     def _unchanged(self, adapter: DestinationAdapter, migration: Migration) -> list[TableLoad]:
+        changed = {each.change.table for each in self._manifest.findings if each.change}
         shared = Counter(load.table for load in self._manifest.loads)
         alone = (
-            load for load in self._manifest.loads if shared[load.table] == 1 and migration.new.get(load.table) == []
+            load
+            for load in self._manifest.loads
+            if shared[load.table] == 1
+            and migration.new.get(load.table) == []
+            and not load.swaps
+            and load.table not in changed
         )
         return [load for load in alone if is_unchanged(adapter, self._schema, load, self._files[load.table])]
 
@@ -143,7 +167,9 @@ class LoadPackage:
             gated=run.rows_by_resource,
             rejected=run.rejected,
             skipped=run.skipped + run.rows - sum(rows.values()),
-            error=run.interruption and f"{PartialLoadError.__name__}: {run.interruption}",
+            error=f"{PartialLoadError.__name__}: {run.interruption}" if run.interruption else isolation_error(run),
+            isolated=list(run.isolated),
+            refreshed=sorted({load.table for load in loads if load.swaps}),
             unverified=run.verifies,
             from_files={each["name"]: each.get("parent") for each in chain},
         )

@@ -63,7 +63,8 @@ def _record(ctx: SourceContext, run: Run, manifest: Manifest | None) -> Run:
                 store.ledger.fail(run.run_id, f"the rows landed, but were not verified: {run.failure or DIED}")
             return run.replace(landed=True)
         if manifest:
-            store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
+            found = [each for each in manifest.findings if not each.is_applied]
+            store.ledger.record_checks(run.run_id, check_rows(found, "gate", manifest.checked_at))
         store.ledger.fail(run.run_id, _reason(run, manifest), run.extracted if run.load_id else None)
     return run
 
@@ -75,6 +76,6 @@ def _verify_outcome(run: Run) -> str:
 
 
 def _reason(run: Run, manifest: Manifest | None) -> str:
-    if manifest and (reason := refusal(run.source, manifest.findings)):
+    if manifest and not run.isolated and (reason := refusal(run.source, manifest.findings)):
         return f"{AssertionFailedError.__name__}: {reason}"
     return str(run.failure) if run.failure else DIED

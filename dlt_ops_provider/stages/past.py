@@ -33,7 +33,7 @@ class Past:
         self.counts: dict[str, list[int]] = {}
         """By resource, for the checks that ask for them."""
         self._held: dict[str, list[QuarantinedRow]] = defaultdict(list)
-        self._informed: list[HeldRows] = []
+        self._informed: list[tuple[RowStep, HeldRows]] = []
         self._covered: list[Covered] = []
         self._candidates: Candidates | None = None
 
@@ -63,10 +63,9 @@ class Past:
             step.judge.held_rows = cache(partial(self._held_rows, step, reaches[step.resource.name]))
             step.judge.is_history = bool(self._run.window)
 
-    @property
-    def released(self) -> dict[str, str | None]:
-        """The held rows that this extract's load lands."""
-        return {key: row for each in self._informed for key, row in each.released.items()}
+    def released(self, steps: Collection[RowStep]) -> dict[str, str | None]:
+        """The held rows that the load of these resources lands."""
+        return {key: row for step, each in self._informed if step in steps for key, row in each.released.items()}
 
     def held_of(self, files: Collection[str]) -> dict[str, str | None]:
         """The held rows that are from these files."""
@@ -79,9 +78,9 @@ class Past:
         ):
             return None
         held = HeldRows(self._config.name, rows, lambda batch: step.validate(batch).batch, mode, reach.cursor_path)
-        if reach.cursor_path and mode.disposition != "replace" and not reach.is_replay:
+        if reach.cursor_path and mode.disposition != "replace" and not (reach.is_replay or reach.is_refresh):
             held.keep_duplicates(step.judge.engine.assertions, partial(self._has_twins, step, reach.cursor_path))
-        self._informed.append(held)
+        self._informed.append((step, held))
         return held
 
     def _has_twins(self, step: RowStep, cursor_path: str, rows: Batch, columns: Sequence[str]) -> list[bool]:

@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from dlt.extract import DltSource
 
+from dlt_ops_provider.checks.masking import Mask
 from dlt_ops_provider.destinations.capability import require_capabilities
 from dlt_ops_provider.destinations.overlap import refuse_keyless_overlap
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import DestinationBusyError
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.reader import Destination
+from dlt_ops_provider.stages.acceptance import accept
 from dlt_ops_provider.stages.entries import ledger_row
 from dlt_ops_provider.stages.handoff import Handoff
 from dlt_ops_provider.stages.record import Run
@@ -46,6 +48,8 @@ def preflight(ctx: SourceContext, run: Run) -> Run:
                 with target.adapter.lock(ctx.name):
                     store.pending.settle()
             store.ledger.open(ledger_row(ctx, run))
+            for each in accept(target, store, source.schema.name, run.resources, lambda _: True) if run.accepts else ():
+                log.info("Accepted: %s", Mask(ctx.project, ctx.source).violation(each.check))
             if run.window:
                 _check_window(ctx, run, source, target, store)
         else:

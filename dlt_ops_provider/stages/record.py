@@ -44,7 +44,7 @@ class Run(BaseModel):
     source: str
     run_id: str = Field(default_factory=lambda: uuid4().hex)
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    trigger: Literal["cli", "airflow", "backfill", "replay"] = "cli"
+    trigger: Literal["cli", "airflow", "backfill", "replay", "refresh"] = "cli"
     resources: tuple[str, ...] = ()
     """Empty for all of them."""
     window: Window | None = None
@@ -56,6 +56,8 @@ class Run(BaseModel):
     backfill_id: str | None = None
     repairs: Path | None = None
     """For a replay: a file with the rows to try, in place of all that are held."""
+    accepts: bool = False
+    """Whether preflight first accepts the changes that are waiting."""
     dry: bool = False
     """Extract and gate, and write nothing to the destination."""
     dag_id: str | None = None
@@ -87,6 +89,8 @@ class Run(BaseModel):
     still_held: int = 0
     interruption: str | None = None
     """What a checkpointed resource raised. The run loads what was saved, and then fails with this."""
+    isolated: dict[str, str] = {}
+    """The resources that have failed by themselves, each with why, in words that quote no row."""
 
     # From gate.
     gated_load_id: str | None = None
@@ -115,6 +119,18 @@ class Run(BaseModel):
     def is_replay(self) -> bool:
         """Whether the rows come from quarantine, and not from the source."""
         return self.trigger == "replay"
+
+    @property
+    def is_refresh(self) -> bool:
+        """Whether it reads from the start, and its rows take the place of all that its tables have."""
+        return self.trigger == "refresh"
+
+    @property
+    def isolation_summary(self) -> str:
+        others = [name for name in self.rows_by_resource if name not in self.isolated]
+        verb = "would load" if self.dry else "loaded"
+        head = f"{', '.join(self.isolated)} failed; the other {len(others)} resource(s) {verb} {self.rows:,} row(s)"
+        return "\n".join([head, *dict.fromkeys(self.isolated.values())])
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

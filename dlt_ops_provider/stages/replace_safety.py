@@ -1,4 +1,4 @@
-"""The one check that nobody declares: a `replace` must not empty a table, or remove another source's rows."""
+"""A check that nobody declares: a `replace` or a refresh must not empty a table, or remove another source's rows."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,11 @@ from dlt_ops_provider.tables.write_mode import WriteMode
 
 def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[TableLoad]) -> Iterator[Finding]:
     """A finding for each table that holds rows and that this load would replace with none, or is not ours."""
-    replacing = {load.table: load for load in loads if WriteMode.of(schema.tables[load.table]).disposition == "replace"}
+    replacing = {
+        load.table: load
+        for load in loads
+        if load.swaps or WriteMode.of(schema.tables[load.table]).disposition == "replace"
+    }
     if not replacing or target.is_absent:
         return
     adapter, counts = target.adapter, by_table(loads)
@@ -24,16 +28,17 @@ def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[T
         for name, load in replacing.items():
             checks = (each.check for each in plan.resources.get(load.resource, ()))
             may_be_empty = any(isinstance(check, MinRows) and check.value == 0 for check in checks)
+            way = "a full refresh" if load.swaps else "replace"
             if other := adapter and other_source_in(adapter, name, schema.name):
                 violation = (
-                    f"table {name!r} holds rows of source {other!r}, which replace would remove; give this resource "
+                    f"table {name!r} holds rows of source {other!r}, which {way} would remove; give this resource "
                     "another table_name or dataset, or drop the table if those rows are not wanted"
                 )
             elif load.incomplete and WriteMode.of(schema.tables[name]).key:
                 continue  # the table keeps the rows that this load does not replace
             elif not (counts.get(name, True) or may_be_empty) and (not adapter or holds_rows(adapter, name)):
                 violation = (
-                    f"no row would load, so replace would empty table {name!r}; "
+                    f"no row would load, so {way} would empty table {name!r}; "
                     "set min_rows_per_load = 0 if it may be emptied"
                 )
             else:

@@ -3,7 +3,7 @@
 import logging
 from typing import Literal
 
-from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.checks.findings import Finding, refusal, waiting_changes
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import CheckResult
 
@@ -16,6 +16,10 @@ def report(ctx: SourceContext, stage_name: Literal["gate", "verify"], findings: 
     for finding in findings:
         if finding.outcome in ("warn", "quarantine", "skipped"):
             log.warning(finding.describe(ctx.name))
+        elif finding.outcome == "changed":
+            log.warning("The schema changes: %s", finding.describe(ctx.name))
+    if not refusal(ctx.name, findings) and (lines := waiting_changes(ctx.name, findings)):
+        log.warning("%s", "\n".join(lines))
     return [
         CheckResult(
             stage=stage_name,
@@ -24,6 +28,7 @@ def report(ctx: SourceContext, stage_name: Literal["gate", "verify"], findings: 
             **finding.model_dump(include={"resource", "table", "check", "columns"}),
         )
         for finding in findings
+        if not finding.change
     ]
 
 
@@ -33,7 +38,7 @@ def table_of(findings: list[Finding]) -> list[str]:
         (
             f.resource,
             f.check + (f" ({', '.join(f.columns)})" if f.columns else ""),
-            f.policy.on_failure,
+            "-" if f.change else f.policy.on_failure,
             f"{f.rows_checked:,}",
             "-" if f.rows_failed is None else f"{f.rows_failed:,}",
             f.outcome,

@@ -8,6 +8,7 @@ from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
 from dlt_ops_provider.stages.ledger import ledger
 from dlt_ops_provider.stages.load import load
+from dlt_ops_provider.stages.outcome import outcome
 from dlt_ops_provider.stages.preflight import preflight
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.source import checked_source
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def run_stages(ctx: SourceContext, run: Run) -> Run:
     """Run a source from preflight to ledger, and raise what ended it if it did not land."""
-    return _through(ctx, run, preflight, extract, gate, *(() if run.dry else (load, verify)))
+    return _through(ctx, run, preflight, extract, gate, *(() if run.dry else (load, verify)), outcome)
 
 
 def verify_again(ctx: SourceContext, run: Run) -> Run:

@@ -1,7 +1,7 @@
 """Which rows a run reads of each resource, worked out from the source and the destination's state."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ from dlt.extract import DltSource
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.resources import key_of
+from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.rows import windows
 from dlt_ops_provider.rows.cursor import FAR_AHEAD, Bounds
@@ -23,7 +24,7 @@ from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
 
-_FEEDERS = "dlt_ops_tables"
+FEEDERS = "dlt_ops_tables"
 """In the source's state, by table and resource: how the cursor that has loaded it knew its rows."""
 _REPLAYED = "dlt_ops_replayed"
 """In a resource's state, by format 1: replays have put rows ahead of the cursor."""
@@ -75,7 +76,7 @@ class Scope:
         """Note by table which cursor has loaded it. One that has yet to read all of its rows does not know them."""
         if self._run.window or self._run.is_replay:
             return
-        feeders = source_state.setdefault(_FEEDERS, {})
+        feeders = source_state.setdefault(FEEDERS, {})
         for name, signature in self._signatures.items():
             for table in self._names[name]:
                 feeders[table] = {
@@ -87,7 +88,7 @@ class Scope:
     def _reach(self, name: str) -> Reach:
         run, line = self._run, self._lines.get(name)
         if line is None:
-            return Reach(is_replay=run.is_replay, reads_again=run.is_replay)
+            return Reach(is_replay=run.is_replay, is_refresh=run.is_refresh, reads_again=run.is_replay)
         # A parent that is loaded in whole scopes brings rows again, and with them what is made of them.
         is_fed_again = line.resource.name != name and mode_of(line.resource, self._schema).needs_whole
         return Reach(
@@ -101,6 +102,7 @@ class Scope:
             has_started=line.started,
             behind_replay=any(not _lies_far(line.instant(value)) for value in line.ahead),
             is_replay=run.is_replay,
+            is_refresh=run.is_refresh,
             reads_again=bool(run.is_replay or line.cursor.lag or is_fed_again or name in self._unknown),
         )
 
@@ -114,7 +116,7 @@ class Scope:
     def _meets_unknown_rows(self, name: str) -> bool:
         """dlt starts a new cursor from the beginning, and knows the rows at an old one by the key they had then."""
         loaded = {table["name"]: table for table in self._schema.data_tables(seen_data_only=True)}
-        feeders = self._state.get("sources", {}).get(self._source.name, {}).get(_FEEDERS, {})
+        feeders = self._state.get("sources", {}).get(self._source.name, {}).get(FEEDERS, {})
         line = self._lines[name]
         for table in (table for table in self._names[name] if table in loaded):
             if table in feeders:
@@ -140,6 +142,26 @@ class Scope:
                     )
                     del resource_states(state, self._source.name)[name]["incremental"][line.cursor.cursor_path]
         return bool(far)
+
+
+def shared_state(source_state: Mapping[str, Any]) -> dict[str, Any]:
+    """What a source's own code keeps for all of its resources."""
+    return {key: v for key, v in source_state.items() if key != "resources" and not key.startswith("dlt_ops_")}
+
+
+def forget_progress(target: Target, source: DltSource, *, is_whole: bool) -> None:
+    """For a full refresh: drop the state of the resources that run. The destination keeps it until the swap."""
+    with target.pipeline.managed_state() as state:
+        own = state.get("sources", {}).get(source.name, {})
+        if (shared := shared_state(own)) and not is_whole:
+            raise ConfigError(
+                f"source {source.name!r} keeps state for all of its resources ({', '.join(shared)}), so one of them "
+                "might not read from its start; refresh the whole source"
+            )
+        for key in shared:
+            del own[key]
+        for resource in source.resources.extracted:
+            own.get("resources", {}).pop(resource.name, None)
 
 
 def _is_far(line: Timeline) -> bool:

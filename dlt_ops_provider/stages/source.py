@@ -39,7 +39,12 @@ def checked_source(ctx: SourceContext, run: Run) -> tuple[DltSource, Declared]:
         custom.bind(user_code.resolve(ctx.project.root, custom.predicate))
     if run.is_replay and run.window:
         raise WindowError("a replay takes the held rows of any time; leave the window empty")
-    (require_resources if run.is_replay else select)(source, run.resources)
+    if run.is_refresh and run.window:
+        raise WindowError("a full refresh reads everything; leave the window empty")
+    if run.is_replay:
+        require_resources(source, run.resources)
+    else:
+        select(source, run.resources, by_table="any" if run.is_refresh else "whole")
     if run.window:
         cover(source, run.resources)
 
@@ -48,6 +53,8 @@ def checked_source(ctx: SourceContext, run: Run) -> tuple[DltSource, Declared]:
         (name for name in running if run.is_replay or name in plan.quarantining),
         required=ctx.project.settings.require_destination_adapter,
         window=run.window is not None,
+        refresh=run.is_refresh,
+        accept=run.accepts,
         history=bool(running.intersection(plan.needing_history)),
         after_load=bool(checks_due(plan, running, tables_of(source))),
     )

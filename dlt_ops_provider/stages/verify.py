@@ -15,7 +15,7 @@ from dlt_ops_provider.destinations.target import first_cause
 from dlt_ops_provider.errors import ConfigError, StaleRunError, VerificationError
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.secrets import source_secrets
-from dlt_ops_provider.stages.entries import check_rows
+from dlt_ops_provider.stages.entries import check_rows, isolation_error
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.report import report
 from dlt_ops_provider.stages.source import checks_due
@@ -61,7 +61,9 @@ def verify(ctx: SourceContext, run: Run) -> Run:
             reason = refusal(ctx.name, findings)
             error = VerificationError(f"the rows landed, but {reason}") if reason else None
             summary = f"{type(error).__name__}: {error}" if error else None
-            store.ledger.end_verifying(run.run_id, check_rows(findings, "verify", datetime.now(UTC)), summary)
+            store.ledger.end_verifying(
+                run.run_id, check_rows(findings, "verify", datetime.now(UTC)), summary, isolation_error(run)
+            )
     results = report(ctx, "verify", findings)
     if error:
         error.results = results

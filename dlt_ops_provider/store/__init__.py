@@ -2,6 +2,7 @@
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.project import Source
+from dlt_ops_provider.store.changes import ChangeLog
 from dlt_ops_provider.store.coverage import Coverage
 from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.ledger import Ledger
@@ -17,5 +18,6 @@ class Store:
         self.ledger = Ledger(adapter, source.name)
         self.quarantine = QuarantineTable(adapter, source.name)
         self.pending = PendingLoads(adapter, source.name, source.pipeline_name)
+        self.changes = ChangeLog(adapter, source.name)
         self.coverage = Coverage(adapter, source.name)
         self.files = FileRecords(adapter, source.name)

@@ -20,8 +20,11 @@ from dlt_ops_provider.tables.own import CHECKS, PENDING, RUNS
 LANDED = "this run has already loaded; to run again, clear it from preflight"
 DIED = "the run died without recording an outcome"
 
+ACCEPT, VOLUME = "accept", "row_count_change"
+"""The `stage` of a check's row that says yes to what a run has found, and the check that finds a new volume."""
 _LONGEST_SUMMARY = 4000
-_RUNS_IN_BASELINE, _RUNS_TO_SEARCH = 10, 1000
+_ACCEPTED_RUNS = 3
+_RUNS_IN_BASELINE, _RUNS_TO_SEARCH, _CHECKS_TO_SEARCH = 10, 1000, 10_000
 
 
 class RunState(StrEnum):
@@ -31,7 +34,7 @@ class RunState(StrEnum):
     FAILED = "failed"
     """Nothing has landed."""
     PARTIAL = "partial"
-    """The source raised, and the rows up to its checkpoint have landed."""
+    """The rows up to a checkpoint have landed, or those of the resources that did not fail."""
     VERIFYING = "verifying"
     UNVERIFIED = "unverified"
     """The rows have landed, and the after-load checks failed or did not run."""
@@ -63,6 +66,10 @@ class Landing(BaseModel):
     """By resource, the rows that passed the gate, before those that the table had were left out."""
     from_files: dict[str, str | None] = {}
     """If it has records of files: their table and those nested in it, each with its parent."""
+    refreshed: list[str] = []
+    """The tables that a full refresh gives all new rows."""
+    isolated: list[str] = []
+    """The resources that have failed by themselves."""
 
 
 class RunRow(BaseModel):
@@ -116,10 +123,25 @@ class RunRow(BaseModel):
         rows = json.loads(self.records_by_resource or "{}")
         return Landing(rows=rows, gated=rows, rejected=self.records_rejected or 0, error=None)
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it follows the cursor."""
+        return self.trigger_source not in ("backfill", "replay")
+
+    def for_resource(self, resource: str) -> Self:
+        """Where others were isolated and this one has landed, its run has completed."""
+        landing = self.landed
+        if not landing.isolated or self.state != RunState.PARTIAL:
+            return self
+        own: dict[str, Any] = {"records_loaded": landing.rows.get(resource, 0)}
+        if resource not in landing.isolated:
+            own |= {"status": "completed", "state": RunState.COMPLETED, "error_summary": None}
+        return self.model_copy(update=own)
+
     def covers(self, resource: str) -> bool:
         """Whether the run took in a resource."""
         if self.records_by_resource:
-            return resource in self.landed.rows
+            return resource in (*self.landed.rows, *self.landed.isolated)
         return resource in (self.resource_name or resource).split(",")
 
     @property
@@ -159,6 +181,7 @@ class CheckRow(BaseModel):
     stage: str | None = None
     violations: str | None = None
     samples: str | None = None
+    change: str | None = None
 
 
 def this_process() -> str:
@@ -187,6 +210,19 @@ class Ledger:
     def checks(self, run_id: str) -> list[CheckRow]:
         return [CheckRow(**row) for row in self._read(CHECKS, CheckRow, "", run_id=run_id)]
 
+    def checks_by_run(self, **where: object) -> list[tuple[str, CheckRow]]:
+        """The source's checks, each with its run's id, newest first."""
+        present = self._columns(CHECKS)
+        if not present.issuperset([*where, "run_id"]):
+            return []
+        columns = ["run_id", *(name for name in CheckRow.model_fields if name in present)]
+        order = f"ORDER BY {self.adapter.column('checked_at')} DESC LIMIT {_CHECKS_TO_SEARCH}"
+        rows = self.adapter.select(CHECKS, columns, order, source_section=self.source, **where)
+        return [(row.pop("run_id"), CheckRow(**row)) for row in rows]
+
+    def accepted_volumes(self) -> list[tuple[str, CheckRow]]:
+        return self.checks_by_run(stage=ACCEPT, check_name=VOLUME)
+
     def fresh_at(self) -> datetime | None:
         """When a run that follows the cursor last completed."""
         done, source, status, trigger = map(
@@ -200,14 +236,24 @@ class Ledger:
         return latest
 
     def recent_counts(self, resource: str, window: Window | None) -> list[int]:
-        """What a resource brought in the latest completed runs of one kind: ordinary, or a window about as long."""
+        """What a resource brought in the latest completed runs of one kind: ordinary, or a window about as long.
+
+        A count that was accepted stands for all ordinary runs before it.
+        """
         counts = []
-        for row in self.runs(_RUNS_TO_SEARCH, status="completed"):
+        volumes = () if window else self.accepted_volumes()
+        accepted = {run_id: check.rows_checked or 0 for run_id, check in volumes if check.resource_name == resource}
+        for row in self.runs(_RUNS_TO_SEARCH):
+            if row.run_id in accepted:
+                counts += [accepted[row.run_id]] * _ACCEPTED_RUNS
+                break
+            if row.for_resource(resource).status != "completed":
+                continue
             length = row.window_end - row.window_start if row.window_start and row.window_end else None
             alike = (
                 abs(length / (window.end - window.start) - 1) <= 0.15 if length and window else not (length or window)
             )
-            if alike and row.trigger_source != "replay" and resource in (gated := row.landed.gated):
+            if alike and row.trigger_source not in ("replay", "refresh") and resource in (gated := row.landed.gated):
                 counts.append(gated[resource])
         return counts[:_RUNS_IN_BASELINE]
 
@@ -223,10 +269,10 @@ class Ledger:
 
     def complete(self, run_id: str, load_id: str, landing: Landing) -> None:
         """Record that a run's rows have landed, whatever was recorded of it before."""
-        loaded = sum(landing.rows.values())
+        loaded, is_open = sum(landing.rows.values()), landing.unverified and (landing.isolated or not landing.error)
         self._move(
             run_id,
-            RunState.PARTIAL if landing.error else RunState.VERIFYING if landing.unverified else RunState.COMPLETED,
+            RunState.VERIFYING if is_open else RunState.PARTIAL if landing.error else RunState.COMPLETED,
             landing.error,
             dlt_run_id=load_id,
             records_extracted=loaded + landing.rejected + landing.skipped,
@@ -246,10 +292,11 @@ class Ledger:
         if self.adapter.select(CHECKS, ["stage"], run_id=row.run_id, stage="verify"):
             self.adapter.delete(CHECKS, run_id=row.run_id, stage="verify")
 
-    def end_verifying(self, run_id: str, checks: Sequence[CheckRow], error: str | None) -> None:
+    def end_verifying(self, run_id: str, checks: Sequence[CheckRow], error: str | None, isolation: str | None) -> None:
         """Store the after-load checks' results, and then the outcome that follows from them."""
-        self._add_checks(run_id, checks)
-        self._move(run_id, RunState.UNVERIFIED if error else RunState.COMPLETED, error)
+        self.add_checks(run_id, checks)
+        state = RunState.UNVERIFIED if error else RunState.PARTIAL if isolation else RunState.COMPLETED
+        self._move(run_id, state, "\n".join(filter(None, (error, isolation))) or None)
 
     def fail(self, run_id: str, reason: str, extracted: int | None = None) -> None:
         """Record why an open run ended. One that has an outcome keeps it."""
@@ -258,18 +305,28 @@ class Ledger:
             state = RunState.UNVERIFIED if row.state.has_landed else RunState.FAILED
             self._move(run_id, state, reason, {"status": "running", "dlt_run_id": row.dlt_run_id}, **counts)
 
-    def forget_chunks(self, backfill_id: str | None) -> None:
-        """Let a backfill be done again, leaving its history as it is."""
-        self.adapter.update(RUNS, {"cleaned_at": datetime.now(UTC)}, backfill_id=backfill_id)
+    def finished_chunks(self) -> list[RunRow]:
+        """Those that a backfill from the command line would skip."""
+        return [
+            row
+            for row in self.runs(trigger_source="backfill")
+            if row.backfill_id and row.dlt_run_id and not row.cleaned_at
+        ]
+
+    def forget_chunks(self) -> None:
+        """Let backfills be done again, leaving their history as it is."""
+        for backfill_id in {row.backfill_id for row in self.finished_chunks()}:
+            self.adapter.update(RUNS, {"cleaned_at": datetime.now(UTC)}, backfill_id=backfill_id)
 
     def record_checks(self, run_id: str, checks: Sequence[CheckRow]) -> None:
         """Store a run's check results in place of those of an earlier attempt."""
-        stored = self.adapter.select(CHECKS, ["checked_at"], run_id=run_id)
+        stored = self.adapter.select(CHECKS, ["checked_at", "stage"], run_id=run_id)
+        stored = [row for row in stored if row["stage"] != ACCEPT]
         if [row["checked_at"] for row in stored] == [check.checked_at for check in checks]:
             return
-        if stored:
-            self.adapter.delete(CHECKS, run_id=run_id)
-        self._add_checks(run_id, checks)
+        for stage in {row["stage"] for row in stored}:
+            self.adapter.delete(CHECKS, run_id=run_id, stage=stage)
+        self.add_checks(run_id, checks)
 
     def count_before(self, moment: datetime) -> int:
         """How many runs `prune` would remove."""
@@ -307,7 +364,7 @@ class Ledger:
         }
         self.adapter.update(RUNS, values, run_id=run_id, **only_if)
 
-    def _add_checks(self, run_id: str, checks: Sequence[CheckRow]) -> None:
+    def add_checks(self, run_id: str, checks: Sequence[CheckRow]) -> None:
         rows = [{"run_id": run_id, "source_section": self.source, **check.model_dump()} for check in checks]
         self.adapter.insert(CHECKS, rows)
 

@@ -78,6 +78,9 @@ class PendingLoads:
             load_id = row["load_id"]
             if self.has_landed(load_id):
                 landing = Landing.model_validate_json(row["landing"])
+                if landing.refreshed:  # what windows and replays had loaded is gone
+                    Coverage(self.adapter, self.source).forget_tables(landing.refreshed)
+                    Ledger(self.adapter, self.source).forget_chunks()
                 if landing.from_files:
                     FileRecords(self.adapter, self.source).settle(load_id, landing.from_files)
                 Ledger(self.adapter, self.source).complete(row["run_id"], load_id, landing)

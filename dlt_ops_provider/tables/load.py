@@ -29,6 +29,7 @@ class Reach(BaseModel):
     has_started: bool = False
     """Whether a load has moved the cursor, so that it no longer reads all rows."""
     is_replay: bool = False
+    is_refresh: bool = False
     behind_replay: bool = False
     """Whether a replay has landed rows that the cursor has yet to reach, and may meet older versions of."""
     reads_again: bool = False
@@ -51,10 +52,14 @@ class TableLoad(BaseModel):
     """Whether rows are missing that would otherwise be deleted: held, behind the cursor, or not part of a replay."""
     scopes: str | None = None
     """If so, the merge keys that lack rows, as dlt's typed JSON. None where any may."""
+    swaps: bool = False
+    """Whether its rows take the place of all that the table has, in a full refresh. A history goes on instead."""
     mirrors: bool = False
     """Whether it replaces the table only to make it equal to its source, so that it need not if they are."""
     rewritten: list[str] = []
-    """The files that it has read again from their start, and that keep their rank among those of `memory`."""
+    """The files whose rows it replaces."""
+    revisited: list[str] = []
+    """Those, and the files of replayed rows. They keep their rank among the files of `memory`."""
     memory: str | None = None
 
 

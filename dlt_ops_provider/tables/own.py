@@ -75,6 +75,7 @@ TABLES = {
         stage="text",
         violations="text",
         samples="text",
+        change="text",
     ),
     PENDING: _table(
         PENDING,

@@ -54,6 +54,8 @@ class Storage:
     limits_text: bool
     """Whether the precision of a text column limits its length there."""
     most_columns: int
+    alters: bool = False
+    """Whether a column can be given another type."""
 
 
 @dataclass
@@ -227,11 +229,16 @@ def holds(column: TColumnSchema, other: TColumnSchema, capabilities: Destination
     return kind == other_kind and all(ours >= theirs for ours, theirs in zip(sizes, other_sizes, strict=True))
 
 
+def decimal_size(column: TColumnSchema, capabilities: DestinationCapabilitiesContext) -> tuple[int, int]:
+    """Its digits before the point, and after."""
+    arrow = get_py_arrow_datatype(column, capabilities, "UTC")
+    return arrow.precision - arrow.scale, arrow.scale
+
+
 def _extent(column: TColumnSchema, capabilities: DestinationCapabilitiesContext) -> tuple[Any, ...]:
     kind, precision = column.get("data_type"), column.get("precision")
     if kind in ("decimal", "wei"):
-        arrow = get_py_arrow_datatype(column, capabilities, "UTC")
-        return "decimal", arrow.precision - arrow.scale, arrow.scale
+        return "decimal", *decimal_size(column, capabilities)
     usual = {"bigint": 64, "timestamp": 6, "time": 6}.get(kind or "", float("inf"))
     return kind, usual if precision is None else min(precision, usual)
 

@@ -127,7 +127,7 @@ def test_keys_inside_a_sensitive_field_and_text_in_place_of_its_object_are_maske
 def test_an_error_of_dlts_own_source_does_not_quote_a_value(shop, caplog):
     with closing(sqlite3.connect(shop.root / "app.db")) as connection:
         connection.executescript("create table orders (born date); insert into orders values ('ada@example.com')")
-    shop.settings(extra='[sources.shop]\ncredentials = "sqlite:///app.db"')
+    shop.settings(extra='[sources.shop]\ncredentials = "sqlite:///app.db"\nreflection_level = "minimal"')
     shop.configure(config='uses = "dlt.sources.sql_database:sql_database"\nsensitive_columns = ["born"]')
     with pytest.raises(SourceError, match="ValueError") as refusal:
         shop.run()

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from dlt_ops_provider.errors import AssertionFailedError, DestinationError, SourceError, WindowError
+from dlt_ops_provider.errors import AssertionFailedError, DestinationError, IsolatedError, SourceError, WindowError
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.stages import extract, gate, ledger, preflight
 from tests.harness.faults import dying_before_commit
@@ -21,9 +21,10 @@ from tests.histories import project
 from tests.histories.model import FAR, FIRST, STOCK, Outcome, Setup, Tables, Upstream
 
 FLAWS, CHOICES = st.sampled_from([0, 1, 0, 2]), st.integers(0, 5)
+DRIFTS = st.sampled_from([None, None, None, "fraction", "field"])
 EDIT = st.one_of(
-    st.tuples(st.just("insert"), FLAWS, st.sampled_from([0, 0, 0, -1, -3, FAR])),
-    st.tuples(st.just("update"), CHOICES, FLAWS),
+    st.tuples(st.just("insert"), FLAWS, st.sampled_from([0, 0, 0, -1, -3, FAR]), DRIFTS),
+    st.tuples(st.just("update"), CHOICES, FLAWS, DRIFTS),
     st.tuples(st.just("delete"), CHOICES),
 )
 EDITS = st.lists(st.tuples(st.booleans(), EDIT), min_size=1, max_size=3)
@@ -44,6 +45,8 @@ def setups(draw):
         form=draw(st.sampled_from(["rows", "list", *FORMS])),
         notes=draw(st.sampled_from([None, "merge", "append" if cursor else "merge"])),
         shared=mode in ("replace", "scd2") and not cursor and draw(st.booleans()),
+        evolves=draw(st.booleans()),
+        isolates=draw(st.booleans()),
     )
 
 
@@ -121,6 +124,25 @@ class History(RuleBasedStateMachine):
         self.setup = replace(self.setup, worst=worst)
         self._step("replays", lambda: self.tables.replay(self.setup, dies), dies, trigger="replay")
 
+    @rule(edits=EDITS, dies=DIES)
+    def refresh(self, edits, dies):
+        self._edit(edits)
+        read = self.upstream.offered(self.setup) + [STOCK] * self.setup.shared
+        if self._step("refreshes", lambda: self.tables.refresh(self.setup, read), dies, trigger="refresh"):
+            self.furthest.pop((self.setup.name, self.setup.cursor), None)
+            self._note_furthest()
+
+    @precondition(lambda self: any(row.drift not in (None, *self.tables.drifts) for row in self.upstream.rows.values()))
+    @rule()
+    def accept(self):
+        """It must take what has had a row held, and may take what has failed a run."""
+        self.steps.append(("accept", self.setup))
+        self.tally["acceptances"] += 1
+        assert self.shop.cli("schema", "accept", "-s", "shop", "-y").exit_code == 0
+        wanted = {row.drift for _, row in self.tables.held if row.drift and not row.flaw}
+        self._compare(Outcome(self.tables), may_drift=True)
+        assert wanted <= self.tables.drifts
+
     @precondition(lambda self: not any(step[0] == "fail" for step in self.steps))
     @rule(edits=EDITS, stages=st.integers(0, 3))
     def fail(self, edits, stages):
@@ -135,7 +157,7 @@ class History(RuleBasedStateMachine):
         if run:
             self.shop.advance(ledger.ledger, run=run)
         else:
-            with pytest.raises(SourceError):
+            with pytest.raises(IsolatedError if self.setup.isolates and not self.setup.shared else SourceError):
                 self.shop.run()
         self.tally["failures"] += 1
         self._compare(Outcome(self.tables))
@@ -157,7 +179,12 @@ class History(RuleBasedStateMachine):
             return self.tables.load(setup, read, is_whole=start == FIRST, feeds=feeds)
 
         if self._step("runs", expected, dies, resources=resources) and setup.cursor and resources != ("stock",):
-            passed = [getattr(row, setup.cursor) for row in self.upstream.offered(setup) if row.flaw <= setup.worst]
+            self._note_furthest()
+
+    def _note_furthest(self):
+        if (setup := self.setup).cursor:
+            offered = self.upstream.offered(setup)
+            passed = [getattr(row, setup.cursor) for row in offered if not self.tables.refuses(setup, row)]
             passed.append(self.furthest.get((setup.name, setup.cursor), FIRST))
             self.furthest[setup.name, setup.cursor] = max(value for value in passed if value != FAR)
 
@@ -171,20 +198,24 @@ class History(RuleBasedStateMachine):
         upstream = self.upstream
         for next_day, (kind, *arguments) in edits:
             upstream.today += next_day or (self.setup.appends and kind != "insert")
+            # In a table or a data frame, a new field is null in the other rows, and so may become known unseen.
+            if kind != "delete" and not (self.tables.rows and (self.setup.has_children or arguments[-1] != "field")):
+                arguments[-1] = None
             if kind == "insert":
-                flaw, offset = arguments
+                flaw, offset, drift = arguments
                 is_far = offset == FAR and self.setup.spelling != "digits"
-                upstream.insert(flaw, FAR if is_far else upstream.today + min(offset, 0))
+                upstream.insert(flaw, FAR if is_far else upstream.today + min(offset, 0), drift)
             else:
                 getattr(upstream, kind)(*arguments)
 
     def _prepare(self, error=None):
-        project.write(self.shop, self.setup)
+        project.write(self.shop, self.setup, len(self.steps))
         self.shop.feed(*project.items(self.setup, self.upstream.offered(self.setup)), *filter(None, [error]))
 
     def _step(self, kind, expected, dies, **record):
         """Run, after a first try that dies before its commit. False if the run was refused."""
         self._prepare()
+        tick = len(self.steps)
         self.steps.append((kind, dies, record, self.setup, self.upstream.offered(self.setup)))
         self.tally[kind] += 1
         setup, refusal = self.setup, None
@@ -194,7 +225,7 @@ class History(RuleBasedStateMachine):
                     self.shop.run(**record)
                 self.tally["loads that died"] += 1
             run = self.shop.run(**record)
-        except (AssertionFailedError, WindowError) as error:
+        except (AssertionFailedError, IsolatedError, WindowError) as error:
             refusal = error
         if isinstance(refusal, WindowError):
             assert not setup.takes_windows or "without a primary key" in str(refusal), refusal
@@ -202,17 +233,24 @@ class History(RuleBasedStateMachine):
             assert expected().may_fail, refusal
         if refusal:
             self.tally["refusals"] += 1
-            self._compare(Outcome(self.tables))
+            self.tally["isolations"] += isinstance(refusal, IsolatedError)
+            has_stock = setup.isolates and not (
+                setup.shared or record.get("resources") or kind in ("backfills", "replays")
+            )
+            assert isinstance(refusal, IsolatedError) == has_stock, refusal
+            assert (self._compare(Outcome(self.tables))["tick"] == tick) == has_stock
             return False
         outcome = expected()
         assert not outcome.must_fail, "a flawed row did not fail the run"
         assert setup.takes_windows or "window" not in record
-        status, extracted, loaded, rejected, skipped = self._compare(outcome)["runs"][run.run_id]
+        status, extracted, loaded, rejected, skipped = self._compare(outcome, may_drift=setup.evolves)["runs"][
+            run.run_id
+        ]
         assert (status, loaded, extracted) == ("completed", run.rows, loaded + rejected + skipped)
         assert outcome.loaded in (None, run.rows_by_resource.get(setup.name, 0)), f"loaded {run.rows_by_resource}"
         return True
 
-    def _compare(self, outcome):
+    def _compare(self, outcome, may_drift=False):
         after, versions, found = outcome.after, self.upstream.versions, project.read(self.shop, self.setup)
         for name in ("rows", "retired"):
             wanted = [(row.v, row.lines if self.setup.has_children else []) for row in getattr(after, name)]
@@ -221,5 +259,9 @@ class History(RuleBasedStateMachine):
         assert found["notes"] == notes, f"notes are {found['notes']}, and should be {notes}"
         held = frozenset((name, versions[v]) for name, v in found["held"])
         assert {row.id for _, row in held ^ after.held} <= outcome.unsure, f"held {set(held)}, not {set(after.held)}"
-        self.tables = replace(after, held=held, notes=frozenset(notes))
+        for v, *values in found["values"]:
+            assert values == [versions[v].amount, "new" if versions[v].drift == "field" else None]
+        may_gain = {row.drift for row in versions.values()} if may_drift else set()
+        assert after.drifts <= found["drifts"] <= after.drifts | may_gain, f"the schema takes {set(found['drifts'])}"
+        self.tables = replace(after, drifts=found["drifts"], held=held, notes=frozenset(notes))
         return found

@@ -17,6 +17,12 @@ class Version:
     day: int
     flaw: int = 0
     gone: bool = False
+    drift: str | None = None
+    """How it departs from the first schema: by a fraction in `amount`, or by a field `remark`."""
+
+    @property
+    def amount(self):
+        return self.v + 0.5 * (self.drift == "fraction")
 
     @property
     def lines(self):
@@ -45,6 +51,8 @@ class Setup:
     policy: str = "quarantine"
     worst: int = 0
     """The highest `flaw` that the check accepts."""
+    evolves: bool = False
+    isolates: bool = False
 
     @property
     def appends(self):
@@ -88,12 +96,17 @@ class Tables:
     """Pairs of a resource's name and a version."""
     outlived: frozenset = frozenset()
     """The held versions that the latest ordinary load did not bring again."""
+    drifts: frozenset = frozenset()
+    """Those that the table's schema takes."""
+
+    def refuses(self, setup, row):
+        return row.flaw > setup.worst or not (setup.evolves or row.drift in (None, *self.drifts))
 
     def load(self, setup, read, *, is_whole, feeds):
         """An ordinary run or a window has read these versions. `is_whole` if they are all that upstream has."""
         again = setup.cursor and setup.mode not in ("replace", "scope")
         repeats = [row for row in read if again and row in self.rows]
-        flawed = [row for row in read if row.flaw > setup.worst]
+        flawed = [row for row in read if self.refuses(setup, row)]
         held = [row for row in flawed if row not in repeats]
         passed = [row for row in read if row not in flawed]
         new = [row for row in passed if row not in repeats]
@@ -117,8 +130,24 @@ class Tables:
             unsure={row.id for row in repeats},
         )
 
+    def refresh(self, setup, read):
+        """A history goes on. Any other table starts anew, but for the keys that a load with held rows does not bring."""
+        passed = [row for row in read if not self.refuses(setup, row)]
+        has_held, ids = len(passed) < len(read), {row.id for row in passed}
+        kept = tuple(row for row in self.rows if has_held and setup.mode != "keyless" and row.id not in ids)
+        notes = self.notes if setup.notes == "merge" and any(row != STOCK for row in read if row not in passed) else ()
+        start = replace(self, rows=self.rows if setup.mode == "scd2" else kept, notes=frozenset(notes))
+        outcome = start.load(
+            replace(setup, cursor=None, mode=setup.mode.replace("scope", "merge")),
+            read,
+            is_whole=True,
+            feeds=setup.notes,
+        )
+        outcome.loaded, outcome.may_fail = None, outcome.may_fail or not any(row != STOCK for row in passed)
+        return outcome
+
     def replay(self, setup, died):
-        passing = sorted(row for name, row in self.held if name == setup.name and row.flaw <= setup.worst)
+        passing = sorted(row for name, row in self.held if name == setup.name and not self.refuses(setup, row))
         newest = {row.id: row.v for row in sorted(self.rows)}
         older = [row for row in passing if not setup.appends and row.v < newest.get(row.id, 0)]
         late = [row for row in passing if setup.mode == "replace" and row in self.outlived and row not in older]
@@ -161,12 +190,12 @@ class Upstream:
         """Whether a row has changed twice in one day. An append knows a row by its key and its cursor alone."""
         return len({(row.id, row.day) for row in self.versions.values()}) < len(self.versions)
 
-    def insert(self, flaw, day=None):
-        self._put(len(self.rows), flaw=flaw, day=self.today if day is None else day)
+    def insert(self, flaw, day=None, drift=None):
+        self._put(len(self.rows), flaw=flaw, drift=drift, day=self.today if day is None else day)
 
-    def update(self, choice, flaw):
+    def update(self, choice, flaw, drift):
         if (row_id := self._pick(choice)) is not None:
-            self._put(row_id, flaw=flaw, day=self.today)
+            self._put(row_id, flaw=flaw, drift=drift, day=self.today)
 
     def delete(self, choice):
         if (row_id := self._pick(choice)) is not None:

@@ -57,7 +57,8 @@ SPELLINGS = {
 }
 
 
-def write(shop, setup):
+def write(shop, setup, tick):
+    """`tick` is what the second resource has now, if it has a table of its own."""
     columns = {"flaw": {"data_type": "bigint"}, "gone": {"data_type": "bool"}}
     if setup.mode == "hard_delete":
         columns["gone"]["hard_delete"] = True
@@ -75,16 +76,26 @@ def write(shop, setup):
         notes="notes" if setup.notes else "",
     )
     units = f'cursor_units = {{ {setup.name} = "seconds" }}' * ((setup.cursor, setup.spelling) == ("day", "seconds"))
-    checks = f'on_failure = "{setup.policy}"\ncolumns.flaw = {{ not_null = true, max = {setup.worst} }}'
+    checks = f'on_failure = "{setup.policy}"\ncolumns.flaw = {{ not_null = true, max = {setup.worst} }}\nschema = {{}}'
+    units += (
+        '\nschema_contract_evolve_reason = "it drifts"' * setup.evolves + "\nisolate_resources = true" * setup.isolates
+    )
     shop.source(code=code, config=f"{units}\n[sources.shop.dlt_ops.assertions.{setup.name}]\n{checks}")
-    (shop.root / "sales/source/shop.stock").write_bytes(pickle.dumps(items(setup, [STOCK])))
+    (shop.root / "sales/source/shop.stock").write_bytes(
+        pickle.dumps(items(setup, [STOCK]) if setup.shared else [{"tick": tick}])
+    )
 
 
 def items(setup, versions):
     rows = []
     for each in versions:
         row = {"id": each.id, "code": f"c{each.id}", "v": each.v, "day": SPELLINGS[setup.spelling](each.day)}
-        row |= {"gone": True} if each.gone else {"gone": False, "flaw": each.flaw}
+        row |= (
+            {"gone": True}
+            if each.gone
+            else {"gone": False, "flaw": each.flaw, "amount": each.amount if each.drift == "fraction" else each.v}
+        )
+        row |= {"remark": "new"} if each.drift == "field" else {}
         rows.append(row | ({"lines": [{"n": n} for n in each.lines]} if setup.has_children and not each.gone else {}))
     return FORMS[setup.form](rows) if rows else []
 
@@ -119,11 +130,21 @@ def read(shop, setup):
         rows = select(f"v, {row_id}, {'_dlt_valid_to is null' if setup.mode == 'scd2' else 'true'}", "orders")
         assert {parent for parent, _ in lines} <= {own for _, own, _ in rows}, "children without a parent"
         described = sorted((v, [n for parent, n in lines if parent == own], active) for v, own, active in rows)
+        columns = dict(
+            query(
+                f"select column_name, data_type from information_schema.columns where {where} and table_name = 'orders'"
+            )
+        )
+        drifts = {"fraction": "double" in columns.get("amount", "").lower(), "field": "remark" in columns}
+        values = f"v, {'amount' if 'amount' in columns else 'null'}, {'remark' if drifts['field'] else 'null'}"
         held = select("resource_name, row_json", "_dlt_rejected", "where replayed_at is null")
         counts = "status, records_extracted, records_loaded, records_rejected, records_skipped"
         return {
             "rows": [(v, children) for v, children, active in described if active],
             "retired": [(v, children) for v, children, active in described if not active],
+            "values": select(values, "orders"),
+            "drifts": frozenset(name for name, is_taken in drifts.items() if is_taken),
+            "tick": next(iter(select("tick", "stock")), (None,))[0],
             "notes": sorted(v for (v,) in select("v", "notes")),
             "held": {(name, json.loads(row)["v"]) for name, row in held},
             "runs": {run_id: tuple(rest) for run_id, *rest in select(f"run_id, {counts}", "_dlt_ops_runs")},

@@ -189,6 +189,18 @@ def test_a_window_that_was_still_open_is_read_again(sqlite):
     assert sqlite.shop.column(table="t") == [1, 2]
 
 
+def test_a_source_that_is_not_there_or_not_clear_is_refused(sqlite):
+    sqlite.declare()
+    for message, statements in (
+        ("there is no file", ["create table t (id int)", "drop table t"]),
+        ("has no table to read", ["create table OrderItems (id int)", "create table order_items (id int)"]),
+        ("'OrderItems' and 'order_items' would both load into 'order_items'", []),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            sqlite.shop.run()
+        sqlite(*statements)
+
+
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [

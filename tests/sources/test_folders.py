@@ -112,6 +112,21 @@ def test_the_table_follows_any_history_of_its_folder(tmp_path_factory, config, h
         assert sorted(landed) == sorted(rows)
 
 
+def test_a_replayed_row_yields_to_a_later_files_version(shop):
+    check = 'assertions.shop.columns.state = { accepted_values = ["paid"], on_failure = "quarantine" }'
+    reads(shop, {"01.csv": "id,state\n7,new\n8,new\n", "02.csv": "id,state\n7,paid\n"}, config=f"{KEY}\n{check}")
+    reads(shop, {}, config=KEY)
+    shop.run(trigger="replay")
+    assert (states(shop), held(shop)) == ({7: "paid", 8: "new"}, 0)
+
+
+def test_files_are_known_after_a_replace_and_from_a_narrower_folder(shop):
+    reads(shop, {"2026/a.csv": "id\n1\n"}, 'file_glob = "**"', 'resources.shop.write_disposition = "replace"')
+    reads(shop, {}, 'file_glob = "**"')
+    shop.settings(extra='[sources.shop]\nbucket_url = "inbox/2026"')
+    assert (shop.run().extracted, shop.column(table="shop")) == (0, [1])
+
+
 def test_a_drop_under_one_name_can_add_its_rows(shop):
     for text in ("id\n1\n", "id\n2\n"):
         reads(shop, {"today.csv": text}, config='resources.shop.rewritten = "add"')
@@ -130,10 +145,10 @@ def test_another_folder_has_other_files_unless_they_have_moved(shop):
 
 
 def test_a_cleaned_table_reads_its_files_again(shop):
-    reads(shop, {"a.csv": "id\n1\n"})
+    reads(shop, {"a.csv": "id\n1\n", "b.csv": "id\n2,x\n"}, config=HOLD)
     assert shop.cli("pipeline", "clean", "-s", "shop", "-y").exit_code == 0
-    shop.run()
-    assert shop.column(table="shop") == [1]
+    reads(shop, {"b.csv": "id\n2\n"})
+    assert (shop.column(table="shop"), held(shop)) == ([1, 2], 0)
 
 
 def test_what_format_1_has_read_is_known_and_written_as_before(shop):

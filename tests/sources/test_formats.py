@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dlt_ops_provider.errors import AssertionFailedError, SourceError
+from dlt_ops_provider.errors import AssertionFailedError, ConfigError, SourceError
 from dlt_ops_provider.sources.files import content
 
 CLEAN = "id,name,amount\n1,Anna,1250.5\n2,Jürgen,19.99\n"
@@ -84,13 +84,49 @@ def test_what_is_ambiguous_is_refused_with_the_setting_that_reads_it(shop, text,
     ("text", "refusal"),
     [
         ("name;price, net\na;12,5\nb;3,4\n", "can be split at ',' or at ';'"),
-        ("id,amount\n1,12,5\n2,3,4\n", "has 2 cell.*none of the lines below it"),
-        ("name,city\na,b,c\nd,e,f\n", "has 2 cell.*none of the lines below it"),
+        ("id,amount\n1,12,5\n2,3,4\n", "has 2 cell.*few of the lines below it"),
+        ("name,city\na,b,c\nd,e,f\n", "has 2 cell.*few of the lines below it"),
+        ("name,ssn\nann,111-22,n/a\nbo,333-44,6\ncy,555-66,7\n", "has 2 cell.*few of the lines below it"),
+        ("id,n\n1,1\n2,2\nid,n,unit\n" + "3,3,kg\n" * 20, "has 2 cell.*few of the lines below it"),
+        ("code,n\n1,1\n2,2\n\nid,amount,unit\n" + "3,3,kg\n" * 20, "has 2 cell.*few of the lines below it"),
     ],
 )
 def test_rows_never_load_under_wrong_columns(shop, text, refusal):
     with pytest.raises(SourceError, match=f"line 1 {refusal}"):
         reads(shop, {"a.csv": text}, config=HOLD)
+
+
+@pytest.mark.parametrize(
+    ("text", "refusal"),
+    [
+        ("bo@x.org,swordfish\ncy@x.org,letmein\n", "line 1 has none of the names"),
+        ("email,password\na,b\npassword,email\nc,d\n", "line 3 is the header again, in another order"),
+    ],
+)
+def test_a_later_file_is_held_to_the_header(shop, text, refusal):
+    with pytest.raises(SourceError, match=f"b.csv: {refusal}") as failure:
+        reads(shop, {"a.csv": "email,password\nann@x.org,secret\n", "b.csv": text}, config=HOLD)
+    assert "swordfish" not in str(failure.value)
+
+
+@pytest.mark.parametrize(("name", "message"), [("pasword", "did you mean 'password'"), ("user.pin", "is nested")])
+def test_an_excluded_name_that_misses_its_field_is_refused(shop, name, message):
+    line = json.dumps({"password": "x", "user": {"pin": 1}})
+    with pytest.raises(ConfigError, match=message):
+        reads(shop, {"a": line}, config=f'resources.shop.exclude_columns = ["{name}", "rare"]', kind="jsonl")
+
+
+def test_an_excluded_column_comes_back_neither_by_a_replay_nor_as_its_twin(shop):
+    reads(
+        shop, {"a": "id,ssn\n1,a\n-2,b\n"}, config='assertions.shop.columns.id = { min = 0, on_failure = "quarantine" }'
+    )
+    reads(shop, {"b": "id,ssn,ssn\n3,c,c\n"}, config='resources.shop.exclude_columns = ["ssn"]')
+    shop.run(trigger="replay")
+    assert shop.query("select * exclude (_dlt_file, _dlt_load_id) from shop order by id") == [
+        (-2, None),
+        (1, "a"),
+        (3, None),
+    ]
 
 
 @pytest.mark.parametrize("blocks", ["one", "small"])

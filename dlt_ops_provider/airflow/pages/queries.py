@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 RUNS_IN_TREND, RUNS_IN_CHART, RUNS_ON_PAGE, ROWS_ON_PAGE = 14, 40, 5, 25
 _LOCK_TIMEOUT = timedelta(seconds=2)
-_OUTCOMES = ("fail", "quarantine", "warn", "skipped", "pass")
+_OUTCOMES = ("fail", "waiting", "quarantine", "warn", "changed", "accepted", "skipped", "pass")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -31,6 +32,7 @@ from dlt_ops_provider.sources.database.deletes import KeyComparison
 from dlt_ops_provider.sources.database.query import condition
 from dlt_ops_provider.sources.hints import compared_with_numbers
 from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, has_cursor
+from dlt_ops_provider.tables.changes import type_of_column, widened
 from dlt_ops_provider.tables.declared import tables_of
 from dlt_ops_provider.tables.load import Covered, TableLoad
 from dlt_ops_provider.tables.names import Names, plain, plain_set
@@ -72,6 +74,18 @@ class DatabaseReader(Reader):
 
     def hint(self, source: DltSource) -> None:
         super().hint(source)
+        if not (source.resources or self._offline):
+            raise ConfigError(
+                f"sources.{self.config.name}: the database has no table to read; check its name, the case of `schema`, "
+                "and what its user may see"
+            )
+        owners: dict[str, str] = {}
+        for name, (stored, *_) in tables_of(source).items():
+            if not self.hints[name].table_name and (other := owners.setdefault(stored, name)) != name:
+                raise ConfigError(
+                    f"sources.{self.config.name}: tables {other!r} and {name!r} would both load into {stored!r}; "
+                    f"give one a table_name under [sources.{self.config.name}.dlt_ops.resources]"
+                )
         if (every := self.config.settings.resources.get(EVERY)) and self._tables:
             self._require_columns('"*"', every.exclude_columns, set().union(*self._excluded.values()))
         for name, table in self._tables.items():
@@ -120,7 +134,8 @@ class DatabaseReader(Reader):
                     resource.apply_hints(write_disposition=disposition)  # type: ignore[arg-type]
                 if disposition == "append" and not has_cursor(resource):
                     self.appends_again(name, is_new=False)
-        windows = destination.store.coverage.landed_windows() if destination.store and destination.is_ordinary else []
+        follows_cursor = destination.is_ordinary and not destination.is_refresh
+        windows = destination.store.coverage.landed_windows() if destination.store and follows_cursor else []
         for name, line in timelines(self.config, source, destination.target.pipeline.state).items() if windows else ():
             own = [w for w in windows if (w.table, w.cursor_path) == (self._names[name][0], line.cursor.cursor_path)]
             if own and name in loaded and line.cursor.last_value_func is max:
@@ -129,10 +144,12 @@ class DatabaseReader(Reader):
                 self._backfilled[name] = [tuple(line.clock.like(line.sample, end) for end in s) for s in stretches]
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
-        for load in (load for load in loads if load.resource in self.defaulted and not load.reach.is_replay):
+        for load in (
+            load for load in loads if load.resource in self.defaulted and not (load.reach.is_replay or load.swaps)
+        ):
             load.mirrors = package.layouts.schema.tables[load.table].get("write_disposition") == "replace"
         conclusion = Conclusion()
-        for step in steps if self._destination.is_ordinary else ():
+        for step in steps if self._destination.is_ordinary and not self._destination.is_refresh else ():
             name, action, judge = step.resource.name, self.hints[step.resource.name].deletes, step.judge
             layout = judge.destined(None, None, columnar=True).layout if action else None
             if not (action and layout and layout.is_loaded) or judge.mode.disposition == "replace":
@@ -172,6 +189,9 @@ class DatabaseReader(Reader):
     def _share(self, engine: sa.Engine) -> sa.Engine:
         """dlt would connect anew for each table."""
         if not hasattr(self, "_engine"):
+            file = engine.url.database if engine.dialect.name == "sqlite" and not engine.url.query else None
+            if file and file != ":memory:" and not (self._offline or Path(file).exists()):
+                raise ConfigError(f"sources.{self.config.name}.credentials: there is no file {file}")
             self._engine = engine
             engine.may_dispose_after_use = False  # type: ignore[attr-defined]
         return self._engine
@@ -197,16 +217,18 @@ class DatabaseReader(Reader):
         return column_for(kind, self._engine.dialect.name).stored
 
     def _follow_table(self, resource: DltResource, stored: dict[str, Any]) -> None:
-        """A column keeps the type that it was loaded as. A value that does not fit it is that row's breach."""
+        """A column keeps the type that it was loaded as, or widens. A value that does not fit is that row's breach."""
         assert self._destination.stored
         self.release_excluded(resource, stored)
         names = Names.in_table(self._destination.stored, stored)
+        capabilities = self._destination.target.client.capabilities
         hinted: Any = resource.columns if not model_of(resource) else {}
         for name, hint in hinted.items():
             column = stored.get(names.of((name,)), {})
             if hint.get("timezone") and column.get("timezone") is False:
                 self._in_own_zone.add(resource.name)
-            if column.get("data_type") not in (None, hint.get("data_type")):
+            was, now = type_of_column(column), type_of_column(hint)
+            if was and now and was["data_type"] != now["data_type"] and not widened(was, now, capabilities):
                 for key in TYPE_HINTS:
                     hint.pop(key, None)
 

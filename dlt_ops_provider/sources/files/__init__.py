@@ -49,7 +49,7 @@ class FolderReader(Reader):
 
     _format: Format
     _memory: FileMemory
-    _has_store = _is_ordinary = False
+    _has_store = _is_ordinary = _is_replaced = _has_listed = False
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         name, listing = self.config.name, take(arguments, filesystem)
@@ -63,6 +63,7 @@ class FolderReader(Reader):
         self._memory = FileMemory({}, resumes=self._format.resumes)
         self._kept: dict[str, Any] = {}
         self._rewritten: list[str] = []
+        self._read_whole: set[str] = set()
 
         def rows(files: list[Any]) -> Iterator[Read]:
             yield from self._read(files)
@@ -80,39 +81,47 @@ class FolderReader(Reader):
         table.stored = loaded["columns"] if loaded else {}
         table.hinted = {plain(key): each for key, each in self._resource.compute_table_schema()["columns"].items()}
         table.checked = compared_with_numbers(self.config, name)
-        table.excluded = plain_set(self.hints[name].exclude_columns)
+        table.excluded = self.exclusions[name]
+        table.named = plain_set([*self.hints[name].exclude_columns, *self.config.settings.sensitive_columns])
         self.release_excluded(self._resource, table.stored)
         self._is_ordinary = destination.is_ordinary and disposition_of(self._resource) != "replace"
-        self._has_store = bool(destination.store)
+        self._has_store, self._is_replaced = bool(destination.store), destination.is_ordinary and not self._is_ordinary
         state = resource_states(destination.target.pipeline.state, source.name).get(name, {}) if loaded else {}
-        is_format_1 = bool(loaded) and FILE not in map(str.lower, table.stored)
+        is_format_1 = bool(loaded) and not destination.is_refresh and FILE not in map(str.lower, table.stored)
         self._kept = state.get(_MEMORY) or {"memory": uuid.uuid4().hex, "is_format_1": is_format_1}
         table.is_format_1 = self._kept["is_format_1"]
         if not self._is_ordinary:
             return
         self._memory.records = {path: FileRecord(path, *kept) for path, kept in state.get(_IN_STATE, {}).items()}
         self._memory.changed = set(self._memory.records)
+        self._memory.is_lost = bool(loaded) and not (_MEMORY in state or is_format_1 or destination.is_refresh)
         if destination.store:
             self._memory.records |= destination.store.files.read(self._kept["memory"])
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
-        if not (self._is_ordinary and self._has_store and self._memory.changed):
+        super().conclude(package, steps, loads)
+        judge = next((step.judge for step in steps if step.judge.loads), None)
+        for load in loads if judge else ():
+            load.rewritten, load.memory = self._rewritten, self._kept["memory"]
+            load.revisited = sorted({*self._rewritten, *judge.files}) if judge and not load.cursor else []
+        if self._is_ordinary and not (self._has_listed or any(step.cursor for step in steps if not step.judge.loads)):
+            log.warning("No file was found; check bucket_url and file_glob under [sources.%s]", self.config.name)
+        if not (judge and self._is_ordinary and self._has_store and self._memory.changed):
             return Conclusion()
-        judge = next(step.judge for step in steps if step.judge.loads)
         # Under a key, the row that a held one would replace has to stay, and so all of its file's do.
         replacing = set(self._rewritten) - (judge.gaps.files if judge.mode.has_versions else set())
         shared = {"source_section": self.config.name, "memory": self._kept["memory"], "recorded_at": datetime.now(UTC)}
         records = (self._memory.records[path] for path in self._memory.changed)
         package.add_own(TABLES[FILES], [{**shared, **r._asdict(), "replaces": r.name in replacing} for r in records])
-        for load in loads:
-            load.rewritten, load.memory = self._rewritten, self._kept["memory"]
-        return Conclusion(files_table=self._table, rewritten=self._rewritten)
+        return Conclusion(files_table=self._table, loses_rows=bool(self._rewritten), read_whole=self._read_whole)
 
     def _read(self, items: list[Any]) -> Iterator[Read]:
-        folder, count = self._folder(items[0]), 0
+        folder, count, self._has_listed = self._folder(items[0]), 0, True
         for unread in self._memory.unread(items, folder):
             if unread.is_rewritten:
                 self._take_rewritten(unread)
+            elif not (unread.file.known_lines or cursor_of(self._resource)):
+                self._read_whole.add(unread.name)
             try:
                 for batch in self._format.read(unread.file) if unread.file.size else ():
                     yield Read(batch, self._format.form, unread.name)
@@ -122,6 +131,8 @@ class FolderReader(Reader):
                 self._memory.note(unread, folder)
             count += 1
         log.info("Read %s of %s file(s)", f"{count:,}", f"{len(items):,}")
+        if self._is_replaced:
+            dlt.current.resource_state(self.config.name).pop(_MEMORY, None)
         if self._is_ordinary:
             state = dlt.current.resource_state(self.config.name)
             state[_MEMORY] = self._kept
@@ -137,7 +148,7 @@ class FolderReader(Reader):
         if stated == "add" or (not stated and self._format.table.is_format_1):
             if not (stated or key_of(resource)):
                 log.warning("%s has changed, so all of its rows are appended again; see `rewritten` in the docs", path)
-        elif not (self._has_store and self._memory.records[path].name):
+        elif not (self._has_store and (self._memory.is_lost or self._memory.records[path].name)):
             cause = "0.1.0 did not record them" if self._has_store else f"{self.config.destination} has no adapter"
             raise SourceError(
                 f"{path} has been rewritten, and its earlier rows cannot be removed, as {cause}. To keep them and add "
@@ -145,6 +156,7 @@ class FolderReader(Reader):
             )
         else:
             self._rewritten.append(unread.name)
+            self._read_whole.add(unread.name)
 
     def hint(self, source: DltSource) -> None:
         super().hint(source)

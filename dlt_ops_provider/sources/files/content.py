@@ -80,6 +80,10 @@ class Lines:
             lines += [] if lines and characters else self._text.readlines(characters or _BLOCK)
             "".join(line for line in lines if not line.isascii()).encode()
         except UnicodeError:
+            if lines and not self.count and lines[0].startswith(("\x1f\udc8b", "PK\x03\x04")):
+                raise refusal(
+                    self._path, 1, "is compressed, or a spreadsheet. Save it as text, or as a .gz file"
+                ) from None
             odd = (at for at, line in enumerate(lines) if line.encode(errors="replace").decode() != line)
             raise self.undecodable(self.count + next(odd, len(lines)) + 1) from None
         if lines and not self.count:

@@ -1,6 +1,7 @@
 """Reads CSV. Arrow takes each block whose lines are all plain rows, and Python's `csv` any other, line by line."""
 
 import csv
+import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from dlt_ops_provider.sources.files.cells import Cells, CommaError
 from dlt_ops_provider.sources.files.content import Lines, SourceFile, refusal
 from dlt_ops_provider.sources.files.format import Format, Table
 from dlt_ops_provider.sources.files.header import Header, HeaderFinder, fits
+
+log = logging.getLogger(__name__)
 
 _DIALECT = {"quotechar", "escapechar", "doublequote", "quoting", "skipinitialspace"}
 _OURS = {"sep", "delimiter", "skiprows", "header", "names", "encoding", "encoding_errors", "chunksize"}
@@ -39,7 +42,7 @@ class Csv(Format):
     def __init__(self, options: dict[str, Any], table: Table) -> None:
         super().__init__(options, table)
         self._dialect = {key: options[key] for key in _DIALECT & options.keys()}
-        self._headers = HeaderFinder(options, self._dialect, table.has)
+        self._headers = HeaderFinder(options, self._dialect, table)
         self._cells = Cells(options, table)
         self.resumes = (
             options.keys() <= _OURS | _DIALECT | cells.OPTIONS
@@ -70,6 +73,8 @@ class Csv(Format):
                 sample += more
             if header is None:
                 return
+            if header.end > 1:
+                log.info("%s: its rows start after line %s", file.path, header.end)
             lines.put_back(sample)
             lines.skip_to(max(header.end, file.known_lines))
             while block := lines.take():
@@ -101,8 +106,8 @@ class Csv(Format):
         columns = [column.combine_chunks() for column in table.columns]
         # A line that is blank, or has only separators, or repeats the header, shows in its first cell.
         firsts = pc.utf8_trim(columns[0], " \t\x1a\ufeff").fill_null("")
-        odd = pc.indices_nonzero(pc.is_in(firsts, pa.array(["", header.names[0]]))).to_pylist()
-        if len(table) != len(block) or any(_is_no_row(self._cells_of(block[at], header), header) for at in odd):
+        odd = pc.indices_nonzero(pc.is_in(firsts, pa.array(["", *header.names]))).to_pylist()
+        if len(table) != len(block) or any(_is_odd(self._cells_of(block[at], header), header) for at in odd):
             return None
         return _Block(columns, range(last - len(block) + 1, last + 1))
 
@@ -122,6 +127,8 @@ class Csv(Format):
                 record = self._cells_of(block[start], header) if self._is_closed(block[start], header) else None
             if record is not None and _is_no_row(record, header):
                 continue
+            if record is not None and _is_odd(record, header):
+                raise refusal(file.path, first + start, "is the header again, in another order. Split the file there")
             if record is not None and fits(record, width):
                 rows.append(record[:width])
                 numbers.append(first + start)
@@ -149,7 +156,7 @@ class Csv(Format):
     def _typed(self, file: SourceFile, header: Header, block: _Block) -> Batch:
         columns, seen = {}, Counter[str]()
         for at, (name, column) in enumerate(zip(header.names, block.columns, strict=True)):
-            if not name and column.null_count == len(column):
+            if self.table.excluded.drops(name) if name else column.null_count == len(column):
                 continue
             is_index = not at and all(header.names[1:])  # as pandas and R write one
             if not (name or is_index or self._headers.is_placed or self.table.has(_UNNAMED.format(at))):
@@ -166,7 +173,7 @@ class Csv(Format):
 
     def _batch(self, file: SourceFile, columns: dict[str, Any], numbers: Sequence[int]) -> Batch:
         typed = {}
-        for name, column in ((name, column) for name, column in columns.items() if not self.table.excludes(name)):
+        for name, column in ((name, column) for name, column in columns.items() if not self.table.excluded.drops(name)):
             try:
                 is_text = not isinstance(column, list) and "string" in str(column.type)
                 typed[self.table.field(name, columns)] = self._cells.typed(name, column) if is_text else column
@@ -213,6 +220,11 @@ class _Feed:
             raise StopIteration
         self.at += 1
         return self._block[self.at - 1]
+
+
+def _is_odd(record: Sequence[str], header: Header) -> bool:
+    names = sorted(cell.strip(" \ufeff") for cell in record)
+    return _is_no_row(record, header) or (len(names) > 1 and names == sorted(header.names))
 
 
 def _is_no_row(record: Sequence[str], header: Header) -> bool:

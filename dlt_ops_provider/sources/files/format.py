@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
 from dlt_ops_provider.rows.read import ColumnBatch
+from dlt_ops_provider.sources.exclusion import Exclusion
 from dlt_ops_provider.sources.files.content import Lines, SourceFile
 from dlt_ops_provider.store.row_json import Form
 from dlt_ops_provider.tables.names import FIELD, plain
@@ -22,7 +23,9 @@ class Table:
     hinted: dict[str, Any] = field(default_factory=dict)
     stored: dict[str, Any] = field(default_factory=dict)
     checked: Collection[str] = ()
-    excluded: Collection[str] = ()
+    named: Collection[str] = ()
+    """The columns that the config speaks of."""
+    excluded: Exclusion = field(default_factory=Exclusion)
     is_format_1: bool = False
     """Whether 0.1.0 has loaded it. A default never changes how such a table is written."""
     _spellings: dict[str, str] = field(default_factory=dict)
@@ -36,8 +39,13 @@ class Table:
     def loaded(self, name: str) -> str | None:
         return (self._column(name) or {}).get("data_type")
 
-    def excludes(self, name: str) -> bool:
-        return bool(self.excluded) and plain(name) in self.excluded
+    def knows(self, name: str) -> bool:
+        """Whether the table, the config or an earlier file has that name."""
+        return self.has(name) or plain(name) in self.named or plain(name) in map(plain, self._spellings)
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.stored or self._spellings)
 
     def field(self, name: str, siblings: Collection[str]) -> str:
         """A header as earlier files spelt it, so that `Order ID` fills the column of `order_id`."""
@@ -78,8 +86,10 @@ class Format:
         if not self.table.excluded:
             return batch
         if isinstance(batch, TableBatch):
-            return ColumnBatch({name: each for name, each in batch.columns.items() if not self.table.excludes(name)})
-        return Batch([{name: v for name, v in row.items() if not self.table.excludes(name)} for row in batch.rows])
+            return ColumnBatch(
+                {name: each for name, each in batch.columns.items() if not self.table.excluded.drops(name)}
+            )
+        return Batch(list(map(self.table.excluded.without, batch.rows)))
 
 
 class Parquet(Format):

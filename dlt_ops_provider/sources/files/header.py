@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +13,16 @@ import duckdb
 
 from dlt_ops_provider.project.scratch import scratch
 from dlt_ops_provider.sources.files.content import refusal
+from dlt_ops_provider.sources.files.format import Table
 
 SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
-_MOST_ABOVE, _MOST_LINES = 30, 200
+_NAME = re.compile(r"[^\d@][^@]*(?<!n/a)", re.IGNORECASE)
+_MOST_ABOVE, _MOST_PAIRS, _MOST_LINES = 30, 15, 200
+_NO_KNOWN_NAME = (
+    "has none of the names that the table or the earlier files have. If the file lacks a header, add one. If it is of "
+    "another kind, narrow file_glob. If this is its header, set header = 0"
+)
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,9 @@ class _Suggestion:
 class HeaderFinder:
     """One source's. A file that starts as an earlier one did is taken to be alike."""
 
-    def __init__(self, options: Mapping[str, Any], dialect: Mapping[str, Any], is_known: Callable[[str], bool]) -> None:
-        """`dialect` has the arguments of `csv.reader`. `is_known` tells a name that the table has a column for."""
-        self._options, self._dialect, self._is_known = options, dialect, is_known
+    def __init__(self, options: Mapping[str, Any], dialect: Mapping[str, Any], table: Table) -> None:
+        """`dialect` has the arguments of `csv.reader`."""
+        self._options, self._dialect, self._table = options, dialect, table
         self._separator: str | None = options.get("sep") or options.get("delimiter")
         self.is_placed = any(options.get(key) not in (None, "infer") for key in ("skiprows", "header", "names"))
         self._met: dict[str, Header] = {}
@@ -71,7 +77,9 @@ class HeaderFinder:
         header = Header(found.separator, names, at + reader.line_num, is_spaced)
         if given := self._options.get("names"):
             return Header(found.separator, list(map(str, given)), header.end if isinstance(row, int) else at)
-        if not all(map(self._is_known, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
+        if not self.is_placed and self._table.has_columns and not any(map(self._table.knows, filter(None, names))):
+            raise refusal(path, at + 1, _NO_KNOWN_NAME)
+        if not all(map(self._table.has, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
             raise refusal(path, at + 1, doubt)
         if header.end == 1:
             self._met[sample[0]] = header
@@ -80,16 +88,28 @@ class HeaderFinder:
     def _choose(self, lines: Sequence[str], numbers: Sequence[int], separator: str | None) -> _Suggestion:
         with scratch() as folder:
             for found in self._suggestions(folder / "sample.csv", lines, separator):
-                if found.above and not found.has_header:
+                if found.above and not self._is_only_metadata(folder / "above.csv", found, lines, numbers):
                     continue
-                if found.above and not found.is_typed:  # then the line above could as well be the header
-                    is_apart = numbers[found.above] - numbers[found.above - 1] > 1
-                    if not (is_apart or len(self._records([lines[found.above - 1]], found.separator)[0]) == 1):
-                        continue
                 if _agree(self._records(lines[found.above :], found.separator)):
                     return found
         usable = (each for each in SEPARATORS if len(self._records(lines[:1], each)[0]) > 1)
         return _Suggestion(separator or next(usable, ","), 0)
+
+    def _is_only_metadata(self, file: Path, found: _Suggestion, lines: Sequence[str], numbers: Sequence[int]) -> bool:
+        """Whether it is safe to leave out the lines above a header. They must not be a header and rows themselves."""
+        above = [self._records([line], found.separator)[0] for line in lines[: found.above]]
+        names = [name.strip() for name in self._records([lines[found.above]], found.separator)[0]]
+        split = [at for at, cells in enumerate(above) if len(cells) > 1]
+        for cells in ([cell.strip() for cell in above[at]] for at in split):
+            if 2 * sum(cell in names or self._table.knows(cell) for cell in cells if cell) > len(cells):
+                return False
+        if len(split) > 1:
+            table = next(self._suggestions(file, [lines[at] for at in split], found.separator), None)
+            if len(split) > _MOST_PAIRS or (table and table.has_header and table.is_typed and not table.above):
+                return False
+        is_apart = len(above[-1]) == 1 or numbers[found.above] - numbers[found.above - 1] > 1
+        are_names = all(map(_NAME.fullmatch, filter(None, names)))
+        return found.has_header and (is_apart or (found.is_typed and are_names))
 
     def _suggestions(self, file: Path, lines: Sequence[str], separator: str | None) -> Iterator[_Suggestion]:
         """DuckDB finds what stands above a header only if no line is ragged. Otherwise it is asked line by line."""
@@ -118,9 +138,9 @@ class HeaderFinder:
             records = self._records(lines, other)
             if len(records[0]) > 1 and len(set(map(len, records))) == 1:
                 return f'can be split at {found.separator!r} or at {other!r}; say which, as in sep = "{_typed(other)}"'
-        if len(rows) > 1 and not any(fits(row, len(names)) for row in rows):
+        if len(rows) > 1 and 4 * sum(fits(row, len(names)) for row in rows) < len(rows):
             return (
-                f"has {len(names)} cell(s), and none of the lines below it has as many. If the header is further down, "
+                f"has {len(names)} cell(s), and few of the lines below it have as many. If the header is further down, "
                 "set skiprows to the number of lines above it. If the cells are split wrongly, set sep"
             )
         if not (found.has_header or self.is_placed):

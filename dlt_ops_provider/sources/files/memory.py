@@ -26,12 +26,19 @@ class FileMemory:
     def __init__(self, records: dict[str, FileRecord], *, resumes: bool) -> None:
         self.records, self._resumes = records, resumes
         self.changed: set[str] = set()
+        self.is_lost = False
+        """Whether the table has rows of files that there is no record of."""
 
     def unread(self, items: Iterable[Any], folder: str) -> Iterator[Unread]:
         """In the order in which they first came, and those that came together by name."""
-        known, new = [], []
+        known, new, by_name = [], [], {record.name: record for record in self.records.values()}
         for file in map(SourceFile, items):
             before = self.records.get(file.path)
+            if (
+                same := by_name.get(f"{folder}/{file.path}")
+            ) and same is not before:  # it was listed from another folder
+                before = self.records[file.path] = same._replace(path=file.path, folder=folder)
+                self.changed.add(file.path)
             if before and before.stamp == file.stamp and before.folder in (folder, None):
                 continue
             if before and before.size == file.size and before.digest == file.digest:
@@ -46,7 +53,7 @@ class FileMemory:
         yield from sorted(known, key=lambda each: each.rank)
         first = max((record.rank for record in self.records.values()), default=0) + 1
         for rank, file in enumerate(sorted(new, key=lambda file: _in_natural_order(file.path)), first):
-            yield Unread(file, f"{folder}/{file.path}", rank)
+            yield Unread(file, f"{folder}/{file.path}", rank, self.is_lost)
 
     def note(self, read: Unread, folder: str) -> None:
         file = read.file

@@ -1,0 +1,91 @@
+"""`schema diff` and `schema accept`"""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dlt_ops_provider.cli.terminal import (
+    confirm,
+    dataset_option,
+    json_option,
+    open_project,
+    print_json,
+    print_table,
+    source_option,
+)
+
+if TYPE_CHECKING:
+    from dlt_ops_provider.sources.context import SourceContext
+    from dlt_ops_provider.stages.acceptance import Waiting
+
+resource_option = click.option("-r", "--resource", "resources", multiple=True, help="Only this one; may be repeated.")
+
+
+@click.group()
+def schema() -> None:
+    """See and accept the changes that have stopped a source, or have had rows held."""
+
+
+@schema.command()
+@source_option
+@resource_option
+@dataset_option
+@json_option
+def diff(name: str, resources: tuple[str, ...], dataset: str | None, as_json: bool) -> None:
+    """Show the changes of schema and of volume that are waiting."""
+    from dlt_ops_provider.operations import schema as operation
+    from dlt_ops_provider.sources.context import SourceContext
+
+    ctx = SourceContext(open_project(), name)
+    waiting = operation.diff(ctx, resources, dataset)
+    if as_json:
+        print_json([_entry(ctx, each) for each in waiting])
+    else:
+        _show(ctx, waiting)
+
+
+@schema.command()
+@source_option
+@resource_option
+@dataset_option
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first, not even before a column becomes text.")
+def accept(name: str, resources: tuple[str, ...], dataset: str | None, yes: bool) -> None:
+    """Apply the changes that are waiting, in place. No row is lost."""
+    from dlt_ops_provider.operations import schema as operation
+    from dlt_ops_provider.sources.context import SourceContext
+    from dlt_ops_provider.tables.changes import Kind
+
+    ctx = SourceContext(open_project(), name)
+    _show(ctx, waiting := operation.diff(ctx, resources, dataset))
+    offers = [each for each in waiting if each.change and each.change.kind == Kind.INCOMPATIBLE]
+    agreed = [each for each in waiting if each not in offers]
+    if agreed:
+        confirm("Accept those that keep their kind of type?" if offers else "Accept these?", approved=yes)
+    agreed += [each for each in offers if yes or click.confirm(f"Make {each.check.column_names} text?", err=True)]
+    if agreed:
+        done = operation.accept(ctx, agreed, dataset)
+        click.secho(f"✓ Accepted {len(done)} change(s). Run the source again, and replay any held rows.", fg="green")
+
+
+def _show(ctx: "SourceContext", waiting: list["Waiting"]) -> None:
+    if not waiting:
+        click.echo(f"No change of {ctx.name} is waiting.")
+        return
+    entries = (_entry(ctx, each) for each in waiting)
+    rows = ([entry["resource"], entry["run_id"][:12], entry["summary"]] for entry in entries)
+    print_table(("Resource", "Found by run", "Change"), rows)
+
+
+def _entry(ctx: "SourceContext", waiting: "Waiting") -> dict[str, Any]:
+    from dlt_ops_provider.checks.masking import Mask
+
+    check, change = waiting.check, waiting.change
+    return {
+        "resource": check.resource_name,
+        "run_id": waiting.run_id,
+        "kind": change.kind.value if change else "volume",
+        "column": check.column_names,
+        "to": change.to if change else None,
+        "rows": check.rows_failed if change else check.rows_checked,
+        "summary": Mask(ctx.project, ctx.source).violation(check),
+    }

@@ -1,0 +1,40 @@
+"""The changes that wait for a yes. The destination is not held while a person reads them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.operations.access import NeverRanError, open_destination
+from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.stages import acceptance
+from dlt_ops_provider.stages.acceptance import Acceptance, Waiting
+from dlt_ops_provider.store import Store
+
+_FEATURE = "schema diff and accept"
+
+
+def diff(ctx: SourceContext, resources: Sequence[str], dataset: str | None) -> list[Waiting]:
+    """It creates and changes nothing."""
+    with suppress(NeverRanError), open_destination(ctx, dataset, _FEATURE) as (target, adapter), target.connected():
+        store = Store(adapter, ctx.source)
+        known = {name for run in store.ledger.runs(100) for name in run.landed.rows} if resources else set()
+        for name in (name for name in resources if known and name not in known):
+            raise ConfigError(f"source {ctx.name!r} has loaded no resource {name!r}; {suggest(name, known)}")
+        return Acceptance(target, store, _schema_name(ctx, target)).waiting(resources)
+    return []
+
+
+def accept(ctx: SourceContext, agreed: Sequence[Waiting], dataset: str | None) -> list[Waiting]:
+    """A change that a run has found since, or that has grown into another kind, goes on waiting."""
+    keys = {each.key for each in agreed}
+    with open_destination(ctx, dataset, _FEATURE) as (target, adapter), target.connected():
+        adapter.prepare()
+        store = Store(adapter, ctx.source)
+        return acceptance.accept(target, store, _schema_name(ctx, target), (), lambda each: each.key in keys)
+
+
+def _schema_name(ctx: SourceContext, target: Target) -> str:
+    target.restore(ctx.name)
+    return target.pipeline.default_schema_name or ctx.name
