@@ -11,11 +11,13 @@ from pydantic import TypeAdapter
 
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.project.redaction import MASK, redact
-from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.tables.changes import Change, Kind
 from dlt_ops_provider.tables.values import Cause
 
 _LONGEST_VALUE, _LONGEST_REPORT = 100, 20
 _NO_VALUE = object()
+_SAFE = (Kind.WIDER, Kind.NULLABLE)
+"""Accepting these is all the advice that there is."""
 
 ADVICE = {
     Cause.NEW_COLUMN: "To accept new columns from now on, set schema_contract_evolve_reason for the source",

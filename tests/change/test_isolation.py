@@ -68,7 +68,7 @@ def test_status_is_right_for_each_resource(shop, body, hints):
         shop.run()
     assert (tables(shop), shop.checks()["extract"]) == ([[], [], [1]], ("fail", None))
     for resource, expected in (("stock", ("completed", 1)), ("orders", ("failed", 0))):
-        [run] = json.loads(shop.cli("pipeline", "status", "-r", resource, "--json").output)[0]["runs"]
+        [run] = json.loads(shop.cli("pipeline", "status", "-s", "shop", "-r", resource, "--json").output)[0]["runs"]
         assert (run["status"], run["records_loaded"]) == expected
 
 
@@ -101,7 +101,7 @@ def test_tied_resources_fall_together(shop, tie):
     ("most", "error", "state"), [(9, IsolatedError, "partial"), (0, VerificationError, "unverified")]
 )
 def test_those_that_land_are_verified(shop, most, error, state):
-    check = f'assertions.stock.sql = [{{ name = "few", query = "select * from {{table}} where id > {most}" }}]'
+    check = f'assertions.stock.sql = [{{ name = "few", query = "select count(*) from stock where id > {most}" }}]'
     write(shop, config=check)
     with pytest.raises(error):
         shop.run({"id": -1, "v": 1})

@@ -74,7 +74,7 @@ def test_an_evolving_source_applies_safe_changes_and_says_so_once(anywhere, hint
             "orders.amount: wider type, from bigint to double; 1 row(s), such as 10.5",
             "orders.day: wider type, from date to timestamp; 1 row(s), such as 2026-01-02 03:00:00+00:00",
             "orders.note: new column of type text; 1 row(s), such as 'new'",
-            "orders.price: wider type, from decimal(38,9) to decimal(38,12); 1 row(s), such as 0.123456789012",
+            "orders.price: wider type, from decimal to decimal(38,12); 1 row(s), such as 0.123456789012",
             "orders__lines: new child table; 1 row(s)",
         ]
         or anywhere.warehouse.destination == "bigquery"

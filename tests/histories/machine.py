@@ -199,7 +199,9 @@ class History(RuleBasedStateMachine):
         for next_day, (kind, *arguments) in edits:
             upstream.today += next_day or (self.setup.appends and kind != "insert")
             # In a table or a data frame, a new field is null in the other rows, and so may become known unseen.
-            if kind != "delete" and not (self.tables.rows and (self.setup.has_children or arguments[-1] != "field")):
+            # There a fraction makes floats of the others too, which scd2 takes for new versions.
+            may_drift = self.setup.has_children or (arguments[-1] != "field" and self.setup.mode != "scd2")
+            if kind != "delete" and not (self.tables.rows and may_drift):
                 arguments[-1] = None
             if kind == "insert":
                 flaw, offset, drift = arguments
