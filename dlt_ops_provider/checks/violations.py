@@ -186,7 +186,7 @@ class SchemaReport:
     @property
     def advice(self) -> str:
         causes = dict.fromkeys(
-            breach.cause for breach in self._samples.values() if not breach.change or breach.cause == Cause.NEW_COLUMN
+            breach.cause for breach in self._samples.values() if not breach.change or breach.change.kind not in _SAFE
         )
         hold = ['To hold such rows and load the rest, set schema = { on_failure = "quarantine" }']
         return ". ".join([*(ADVICE[cause] for cause in causes), *([] if Cause.LIMIT in causes else hold)])

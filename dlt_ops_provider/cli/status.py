@@ -17,7 +17,7 @@ _HEADERS = ["Status", "Started (UTC)", "Completed (UTC)", "Loaded", "Rejected", 
 
 @click.command()
 @click.option("-s", "--source", "name", help="Only this source.")
-@click.option("--resource", help="Only runs that covered this resource.")
+@click.option("-r", "--resource", help="Only runs that covered this resource.")
 @dataset_option
 @click.option("--limit", type=click.IntRange(min=1), default=10, show_default=True, help="Runs for each source.")
 @json_option

@@ -68,17 +68,13 @@ def test_an_evolving_source_applies_safe_changes_and_says_so_once(anywhere, hint
         anywhere.run(WIDER | {"lines": [{"n": 1}]})
         anywhere.run(WIDER | {"id": 3, "lines": [{"n": 1}]})
     assert landed(anywhere)[:2] == LANDED
-    assert (
-        changes(anywhere, "changed")
-        == [
-            "orders.amount: wider type, from bigint to double; 1 row(s), such as 10.5",
-            "orders.day: wider type, from date to timestamp; 1 row(s), such as 2026-01-02 03:00:00+00:00",
-            "orders.note: new column of type text; 1 row(s), such as 'new'",
-            "orders.price: wider type, from decimal to decimal(38,12); 1 row(s), such as 0.123456789012",
-            "orders__lines: new child table; 1 row(s)",
-        ]
-        or anywhere.warehouse.destination == "bigquery"
-    )
+    assert changes(anywhere, "changed") == [
+        "orders.amount: wider type, from bigint to double; 1 row(s), such as 10.5",
+        "orders.day: wider type, from date to timestamp; 1 row(s), such as 2026-01-02 03:00:00+00:00",
+        "orders.note: new column of type text; 1 row(s), such as 'new'",
+        "orders.price: wider type, from decimal to decimal(38,12); 1 row(s), such as 0.123456789012",
+        "orders__lines: new child table; 1 row(s)",
+    ]
     assert caplog.text.count("change(s) of schema applied") == 1
 
 
@@ -194,7 +190,7 @@ def test_a_view_that_blocks_is_named_and_nothing_changes(postgres_warehouse, tmp
     shop.source(config=EVOLVE)
     shop.run(FIRST)
     shop.query("create view by_day as select day from orders; create view ids as select id from orders")
-    with pytest.raises(SchemaError, match=rf"orders\.day cannot change its type while view\(s\) (\w+\.)?by_day use it"):
+    with pytest.raises(SchemaError, match=r"orders\.day cannot change its type while view\(s\) (\w+\.)?by_day use it"):
         shop.run(WIDER)
     assert (repr(shop.column("amount")), "note" in shop.warehouse.columns("orders")) == ("[10]", False)
     assert changes(shop, "changed") == []

@@ -11,9 +11,10 @@ from tests.harness.projects import cli
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def follow(guide, monkeypatch):
+def follow(guide, monkeypatch, port=8765):
     """Each command must print the lines that the guide shows, and fail only if one of them says so."""
-    for file, block in re.findall(r"^```\w+ ?(.*)\n((?s:.*?))^```$", (DOCS / guide).read_text(), re.MULTILINE):
+    text = (DOCS / guide).read_text().replace("8765", str(port))
+    for file, block in re.findall(r"^```\w+ ?(.*)\n((?s:.*?))^```$", text, re.MULTILINE):
         if file:
             Path(file).parent.mkdir(exist_ok=True)
             with Path(file).open("a") as opened:
