@@ -14,7 +14,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_r
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.live import views_reading
 from dlt_ops_provider.errors import ConfigError, DestinationBusyError, SchemaError
-from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.tables.changes import Change, limit
 
 if TYPE_CHECKING:
     from dlt_ops_provider.destinations.bigquery_lease import Lease
@@ -81,6 +81,9 @@ class BigQueryAdapter(DestinationAdapter):
     def instant(self, text: str) -> str:
         return f"SAFE_CAST({text} AS TIMESTAMP)"
 
+    def atomically(self, statements: Sequence[str]) -> None:
+        self.client.sql_client.execute_many(statements)  # which our jobs make one transaction of, unless it is DDL
+
     def is_refusal(self, error: BaseException) -> bool:
         return any(getattr(each, "code", None) in (400, 403, 404, 409) for each in (error, *error.args))
 
@@ -92,9 +95,9 @@ class BigQueryAdapter(DestinationAdapter):
         return views_reading(texts, sql.dataset_name, table, "bigquery")
 
     def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
-        """One statement, as DDL has no transactions. Only numbers change in place; for the rest the table is copied."""
+        """One statement, as DDL has no transactions. BigQuery widens only numbers and sizes in place."""
         name, kinds = self.stored_table(table), {self.quote(c.column or ""): self.sql_type(c) for c in changes}
-        if all(each.to["data_type"] in ("double", "decimal", each.was["data_type"]) for each in changes):
+        if all(self._is_assignable(each) for each in changes):
             return [f"ALTER TABLE {name} " + ", ".join(f"ALTER COLUMN {c} SET DATA TYPE {t}" for c, t in kinds.items())]
         sql: Any = self.client.sql_client
         found = sql.native_connection.get_table(sql.make_qualified_table_name(table, quote=False))
@@ -108,6 +111,11 @@ class BigQueryAdapter(DestinationAdapter):
         )
         casts = ", ".join(f"CAST({column} AS {kind.partition('(')[0]}) AS {column}" for column, kind in kinds.items())
         return [f"CREATE OR REPLACE TABLE {name}{clustering} AS SELECT * REPLACE ({casts}) FROM {name}"]
+
+    def _is_assignable(self, change: Change) -> bool:
+        was, to = change.was["data_type"], change.to["data_type"]
+        loses_digits = to == "decimal" and limit(change.was, change.to, self.client.capabilities)
+        return to in ("double", "decimal", was) and not loses_digits
 
     def own_tables(self) -> list[TTableSchema]:
         tables = super().own_tables()

@@ -1,5 +1,6 @@
 """Tells that a small load would leave its table as it is, which takes one query where loading it takes dozens."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,9 +31,10 @@ def is_unchanged(adapter: DestinationAdapter, schema: Schema, load: TableLoad, f
         return False
     rows = pa.concat_tables(map(pq.read_table, files))
     names = [name for name in rows.column_names if name.lower() not in ("_dlt_id", "_dlt_load_id")]
+    is_json = [table["columns"][name]["data_type"] == "json" for name in names]
     selected = [
-        adapter.as_text(adapter.quote(name)) if table["columns"][name]["data_type"] == "json" else adapter.quote(name)
-        for name in names
+        f"CASE WHEN {column} IS NOT NULL THEN {adapter.as_text(column)} END" if as_text else column
+        for column, as_text in zip(map(adapter.quote, names), is_json, strict=True)
     ]
     # What a dead load has merged is not yet counted, or announced.
     landed = f"SELECT {adapter.column('load_id')} FROM {adapter.table('_dlt_loads')}"
@@ -46,10 +48,17 @@ def is_unchanged(adapter: DestinationAdapter, schema: Schema, load: TableLoad, f
         for name, each in zip(mode.key, keys, strict=False)
     )
     query += f" WHERE {' AND '.join(among) or 'TRUE'} LIMIT {2 * _MOST_ROWS}"
-    theirs = _counted(adapter.execute(query, *(value for each in keys for value in each)))
-    ours = _counted(zip(*(to_values(rows[name]) for name in names), [True] * len(rows), strict=True))
+    theirs = _counted(adapter.execute(query, *(value for each in keys for value in each)), is_json)
+    ours = _counted(zip(*(to_values(rows[name]) for name in names), [True] * len(rows), strict=True), is_json)
     return ours == theirs if load.mirrors else not ours - theirs
 
 
-def _counted(rows: Iterable[Sequence[Any]]) -> Counter[tuple[Any, ...]]:
-    return Counter(tuple(bytes(value) if isinstance(value, memoryview) else value for value in row) for row in rows)
+def _counted(rows: Iterable[Sequence[Any]], is_json: Sequence[bool]) -> Counter[tuple[Any, ...]]:
+    return Counter(tuple(map(_comparable, row, [*is_json, False])) for row in rows)
+
+
+def _comparable(value: Any, is_json: bool) -> Any:
+    """A destination spells JSON in its own way. Numbers are compared by their digits."""
+    if is_json and value is not None:
+        return json.dumps(json.loads(value, parse_float=lambda digits: [digits, None]), sort_keys=True)
+    return bytes(value) if isinstance(value, memoryview) else value

@@ -1,6 +1,7 @@
 """dlt's `Incremental`, as far as a source's own code sees it. The filtering is ours."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from dlt.extract import DltResource, Incremental
@@ -33,6 +34,19 @@ def set_cursor(resource: DltResource, cursor: Incremental[Any]) -> None:
     resource.apply_hints(incremental=cursor)
     if isinstance(step := resource.incremental, IncrementalResourceWrapper):
         step.allow_external_schedulers = False
+
+
+@cache
+def allow_rest_cursors_without_parameter() -> None:
+    """dlt's REST source raises on a cursor that came as a hint, as it knows no query parameter for it."""
+    from dlt.sources.rest_api import config_setup
+
+    set_parameters: Any = config_setup._set_incremental_params
+
+    def set_if_known(params: Any, cursor: Any, parameter: Any, *rest: Any) -> Any:
+        return set_parameters(params, cursor, parameter, *rest) if parameter else params
+
+    config_setup._set_incremental_params = set_if_known  # type: ignore[assignment]
 
 
 def resource_states(state: Mapping[str, Any], source: str) -> dict[str, dict[str, Any]]:

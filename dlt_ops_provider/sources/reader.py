@@ -14,6 +14,7 @@ from dlt.extract.reference import SourceFactory
 
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.dlt_bridge.incremental import allow_rest_cursors_without_parameter
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, parent_chain
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source
@@ -77,6 +78,7 @@ class Reader:
 
     def __init__(self, project: Project, config: Source) -> None:
         self.project, self.config = project, config
+        self._is_rest = (config.settings.uses or "").startswith("dlt.sources.rest_api")
         self.hints: dict[str, ResourceHints] = {}
         self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
         self.defaulted: set[str] = set()
@@ -85,6 +87,8 @@ class Reader:
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         """Call a source or a resource with the arguments of its section."""
         name = self.config.name
+        if self._is_rest:
+            allow_rest_cursors_without_parameter()
         if isinstance(function, SourceFactory):
             made = function.clone(name=name, section=name)(**take(arguments, function))
         else:
@@ -152,7 +156,7 @@ class Reader:
 
     def appends_again(self, resource: str, *, is_new: bool) -> None:
         where = f"[sources.{self.config.name}.dlt_ops.resources.{resource}]"
-        if is_new and "rest_api" in (self.config.settings.uses or ""):
+        if is_new and self._is_rest:
             raise ConfigError(
                 f"resource {resource!r} has no key, cursor or write_disposition, so each run would append all of its "
                 f'rows again. Under {where}, set write_disposition = "replace" to mirror it, a primary_key to merge '

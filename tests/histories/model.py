@@ -118,7 +118,7 @@ class Tables:
             after,
             notes=self.notes | {row.v for row in passed if feeds and row != STOCK},
             held=frozenset(still_held | {(setup.name, row) for row in held}),
-            outlived=frozenset(row for _, row in self.held if row not in held),
+            outlived=frozenset(row for _, row in self.held if row not in held) if passed else self.outlived,
         )
         counted = setup.mode == "replace" or (setup.cursor and setup.mode in ("append", "keyless", "merge", "upsert"))
         fails = setup.policy == "fail"
@@ -131,7 +131,7 @@ class Tables:
         )
 
     def refresh(self, setup, read):
-        """A history goes on. Any other table starts anew, but for the keys that a load with held rows does not bring."""
+        """A history goes on. Any other table starts anew, but while rows are held it keeps the keys that it lacks."""
         passed = [row for row in read if not self.refuses(setup, row)]
         has_held, ids = len(passed) < len(read), {row.id for row in passed}
         kept = tuple(row for row in self.rows if has_held and setup.mode != "keyless" and row.id not in ids)
