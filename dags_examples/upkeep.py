@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, CronDataIntervalTimetable
 
 from dlt_ops_provider import DltReconcileOperator, DltValidateOperator
 
 ROOT = Path(__file__).parent / "project"
 
-with DAG("dlt_upkeep", schedule="@daily", tags=["dlt", "example"]):
+# With this timetable, as with the sources' DAGs, a first run starts as soon as the DAG is unpaused.
+with DAG("dlt_upkeep", schedule=CronDataIntervalTimetable("@daily", "UTC"), tags=["dlt", "example"]):
     DltValidateOperator(root=ROOT)
     DltReconcileOperator(root=ROOT)

@@ -18,7 +18,7 @@ _MODULES = {
         "DltOutcomeOperator",
         "DltLedgerOperator",
     ],
-    "airflow.assets": ["table_asset"],
+    "airflow.assets": ["source_asset", "table_asset"],
     "airflow.validation": ["DltValidateOperator"],
     "airflow.reconcile": ["DltReconcileOperator"],
     "alerts.alert": ["Alert", "AlertSink"],

@@ -67,6 +67,19 @@ class StaleRunError(DltOpsError):
     """The run is too old to carry on: a newer one has loaded, or its folder is gone."""
 
 
+class AlreadyLandedError(StaleRunError):
+    """A task was cleared after its run had loaded. Nothing is wrong with the data."""
+
+    def __init__(self, message: str = "this run has already loaded; to run again, clear it from preflight") -> None:
+        super().__init__(message)
+
+
+class DagOutdatedError(DltOpsError):
+    """Airflow has made the run from an older version of its DAG."""
+
+    retryable = True
+
+
 class SourceError(DltOpsError):
     """The user's own code raised. `trace` holds its frames, and none of ours or dlt's."""
 

@@ -3,6 +3,7 @@ import os
 os.environ.update(
     RUNTIME__DLTHUB_TELEMETRY="false",
     NO_GCE_CHECK="true",
+    AIRFLOW__CORE__DEFAULT_TASK_RETRIES="0",
     AWS_EC2_METADATA_DISABLED="true",
     SNOWFLAKE_DISABLE_PLATFORM_DETECTION="true",
 )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+CLEAR_FROM_EXTRACT = "Nothing was loaded. Once the rows or the checks are mended, clear this run from extract."
+
 
 def get_provider_info() -> dict[str, Any]:
     """The provider's entry point."""

@@ -20,16 +20,25 @@ def table_asset(root: str | os.PathLike[str], source: str, table: str) -> Asset:
     return _asset(source, Project.load(root).source(source).dataset, table)
 
 
+def source_asset(root: str | os.PathLike[str], source: str) -> Asset:
+    """The Asset that fires after each completed run of a source, with rows or none."""
+    return _asset(source, Project.load(root).source(source).dataset)
+
+
 def alias_of(source: str) -> AssetAlias:
     """The outlet that a source's events go through. A plain Asset would fire on every success, rows or none."""
     return AssetAlias(f"dlt://{quote(source)}")
 
 
 def announce(context: Context, alias: AssetAlias, run: Run) -> None:
-    """Queue an event for each table that changed. Airflow stores them with the task's success, or not at all."""
-    if (run.rows or run.shrunk_tables) and _was_announced(alias, run):
+    """Queue an event for the source and each table that changed. Airflow stores them only with the task's success."""
+    if _was_announced(alias, run):
         log.info("The Assets of run %s have already fired", run.run_id)
         return
+    if not run.isolated:
+        about = run.model_dump(mode="json", include={"source", "dataset", "run_id", "load_id", "trigger", "window"})
+        about |= {"rows_loaded": run.rows, "rows_rejected_in_run": run.rejected}
+        context["outlet_events"][alias].add(_asset(run.source, run.dataset), about)
     for table, rows in (dict.fromkeys(run.shrunk_tables, 0) | run.rows_by_table).items():
         resources = [name for name, tables in run.tables.items() if table in tables]
         if (rows or table in run.shrunk_tables) and run.isolated.keys().isdisjoint(resources):
@@ -48,8 +57,8 @@ def announce(context: Context, alias: AssetAlias, run: Run) -> None:
             context["outlet_events"][alias].add(_asset(run.source, run.dataset, table), extra)
 
 
-def _asset(source: str, dataset: str | None, table: str) -> Asset:
-    uri = "dlt://" + "/".join(quote(part, safe="") for part in (source, dataset or "_", table))
+def _asset(source: str, dataset: str | None, *table: str) -> Asset:
+    uri = "dlt://" + "/".join(quote(part, safe="") for part in (source, dataset or "_", *table))
     return Asset(name=uri, uri=uri)
 
 

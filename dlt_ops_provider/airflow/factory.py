@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pendulum
@@ -19,6 +20,8 @@ from dlt_ops_provider.airflow.operators import (
 )
 from dlt_ops_provider.contracts.outline import checks_after_load
 from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project.checkout import stable_path
+from dlt_ops_provider.project.digest import digest_of
 
 
 def build_dags(
@@ -33,22 +36,27 @@ def build_dags(
     `default_args` and `dag_kwargs` apply to every DAG; a source's own config wins over both. A source whose
     config has mistakes still gets its DAG, tagged `misconfigured`, whose preflight fails with the reason.
     """
-    project = Project.load(root)
+    project, path = Project.load(root), stable_path(root)
     ids = {re.sub(r"[^\w.-]", "_", f"{dag_prefix}_{name}" if dag_prefix else name): name for name in project.configured}
     # Each task parses this file again, and needs only its own DAG.
     if (running := get_parsing_context().dag_id) in ids:
         ids = {running: ids[running]}
     return {
-        dag_id: _build(dag_id, project, project.source(name), default_args or {}, dag_kwargs or {})
+        dag_id: _build(dag_id, path, project, project.source(name), default_args or {}, dag_kwargs or {})
         for dag_id, name in ids.items()
     }
 
 
 def _build(
-    dag_id: str, project: Project, source: Source, default_args: Mapping[str, Any], dag_kwargs: Mapping[str, Any]
+    dag_id: str,
+    root: Path,
+    project: Project,
+    source: Source,
+    default_args: Mapping[str, Any],
+    dag_kwargs: Mapping[str, Any],
 ) -> DAG:
     settings = source.settings
-    problems = [str(problem) for problem in (*project.problems, *source.problems)]
+    problems = [str(problem).replace(str(project.root), str(root)) for problem in (*project.problems, *source.problems)]
     task_args = {
         "owner": settings.owner,
         "retries": settings.retries,
@@ -56,6 +64,7 @@ def _build(
         "execution_timeout": settings.timeout,
         "pool": settings.pool,
         "queue": settings.queue,
+        "executor_config": settings.executor_config,
     }
     start = settings.start_date
     dag_args = {
@@ -67,7 +76,7 @@ def _build(
     }
     # The cursor, not the calendar, says what is new, so one run after a pause covers the gap.
     with DAG(dag_id, **{"catchup": False, "max_active_runs": 1, **dag_kwargs, **_given(dag_args)}) as dag:
-        where: dict[str, Any] = {"root": project.root, "source": source.name}
+        where: dict[str, Any] = {"root": root, "source": source.name}
         chain(
             DltPreflightOperator(
                 window_start="{{ params.start or '' }}",
@@ -76,6 +85,8 @@ def _build(
                 replay="{{ params.replay }}",
                 full_refresh="{{ params.full_refresh }}",
                 accept="{{ params.accept }}",
+                known_keys_only=True,
+                doc_json=digest_of(project, source),
                 **where,
             ),
             DltExtractOperator(**where),

@@ -1,5 +1,6 @@
 """A task on an Airflow worker, as the place where a stage runs."""
 
+import logging
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -8,9 +9,12 @@ from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.io import has_fs
 from fsspec import AbstractFileSystem
 
+from dlt_ops_provider.airflow import CLEAR_FROM_EXTRACT
 from dlt_ops_provider.airflow.secrets import ConnectionBackend
 from dlt_ops_provider.errors import ConfigError, SecretError
 from dlt_ops_provider.project.host import Host
+
+log = logging.getLogger(__name__)
 
 
 class AirflowHost(Host):
@@ -38,6 +42,9 @@ class AirflowHost(Host):
             )
         path = ObjectStoragePath(url)
         return path.fs, path.path
+
+    def lead_with(self, refusal: str) -> None:
+        log.error("%s\n%s", refusal, CLEAR_FROM_EXTRACT)
 
     def first_time(self, key: str) -> bool:
         seen = self._store.get(key)

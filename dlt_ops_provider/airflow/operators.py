@@ -2,24 +2,35 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from airflow.sdk import BaseOperator, Context
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 from airflow.sdk.log import mask_secret
 
-from dlt_ops_provider.airflow import assets
-from dlt_ops_provider.errors import ConfigError, DltOpsError, SourceError, WindowError
+from dlt_ops_provider.airflow import CLEAR_FROM_EXTRACT, assets, metrics, trigger
+from dlt_ops_provider.errors import (
+    AssertionFailedError,
+    ConfigError,
+    DagOutdatedError,
+    DltOpsError,
+    SourceError,
+)
 from dlt_ops_provider.project import Project, redaction
-from dlt_ops_provider.project.window import Window
+from dlt_ops_provider.project.checkout import stable_path
+from dlt_ops_provider.project.digest import digest_of
 from dlt_ops_provider.stages.record import Failure, Run
 
 if TYPE_CHECKING:
     from dlt_ops_provider.sources.context import SourceContext
 
 XCOM_KEY = "run"
+_RETRIES = 2
+_ENDED = ("success", "failed", "upstream_failed", "skipped")
 
 
 class DltStageOperator(BaseOperator):
@@ -27,28 +38,36 @@ class DltStageOperator(BaseOperator):
 
     stage: ClassVar[str]
     follows: ClassVar[str | None] = None
+    if_refused: ClassVar[str] = ""
+    """Where to clear from, when its checks have failed."""
     template_fields: Sequence[str] = ("source",)
     ui_color = "#c6d300"
 
     def __init__(self, *, root: str | os.PathLike[str], source: str, **kwargs: Any) -> None:
-        super().__init__(**{"task_id": self.stage, **kwargs})
-        self.root = os.fspath(root)
+        has_retries = "retries" in {**kwargs, **(kwargs.get("default_args") or {})} or _airflow_sets_retries()
+        super().__init__(**{"task_id": self.stage, **({} if has_retries else {"retries": _RETRIES}), **kwargs})
+        self.root = os.fspath(root if "{{" in os.fspath(root) else stable_path(root))
         self.source = source
         self._record: Run | None = None
 
     def execute(self, context: Context) -> None:
         from dlt_ops_provider.stages.stage import failed
 
+        earlier = context["task_state_store"].get(XCOM_KEY)
+        if earlier and self._is_cleared_alone(context):
+            self._refuse_clearing(context, Run.model_validate(earlier))
         run = self.incoming(context)
         try:
             run = self.refine(context, run)
-            run = self._run_stage(context, run)
+            with redaction.masking_output():
+                run = self._run_stage(context, run)
         except BaseException as error:
             self._hand_on(context, failed(run, self.stage, error))
             if isinstance(error, SourceError) and error.trace:
                 self.log.error("Traceback of the project's code:\n%s", error.trace)
             if isinstance(error, DltOpsError) and not error.retryable:
-                raise AirflowFailException(f"{type(error).__name__}: {error}") from None
+                ending = f"\n{self.if_refused}" if isinstance(error, AssertionFailedError) else ""
+                raise AirflowFailException(f"{type(error).__name__}: {error}{ending}") from None
             raise
         self._hand_on(context, run)
 
@@ -82,6 +101,27 @@ class DltStageOperator(BaseOperator):
         result: Run = function(self.source_context(context), run)
         return result
 
+    def _states(self, context: Context) -> dict[str, str | None]:
+        """Of the DAG run's tasks, by their ids."""
+        task_instance: Any = context["ti"]
+        states = task_instance.get_task_states(task_instance.dag_id, run_ids=[task_instance.run_id])
+        return dict(states.get(task_instance.run_id, {}))
+
+    def _is_cleared_alone(self, context: Context) -> bool:
+        """Whether the stages after it have ended, and so would not take up what it does."""
+        later = [each for each in self.get_flat_relatives(upstream=False) if isinstance(each, DltStageOperator)]
+        states = self._states(context) if later else {}
+        return any(states.get(each.task_id) in _ENDED for each in later if each.source == self.source)
+
+    def _refuse_clearing(self, context: Context, earlier: Run) -> None:
+        """It hands on what it had, so the run's record stays as it was."""
+        self._hand_on(context, earlier)
+        where = "it again" if earlier.failure and self.stage != "gate" else "preflight"
+        raise AirflowFailException(
+            f"{self.task_id} was cleared without the tasks after it, so it has done nothing. "
+            f"Clear {where} with Downstream selected."
+        )
+
     def _nearest(self, stage: str | None, side: str = "upstream_list") -> "DltStageOperator | None":
         """The nearest task on one side that runs `stage` of the same source; other tasks may stand between."""
         tasks: list[Any] = list(getattr(self, side))
@@ -103,7 +143,8 @@ class DltStageOperator(BaseOperator):
 
     def _hand_on(self, context: Context, run: Run) -> None:
         self._record = run
-        context["ti"].xcom_push(XCOM_KEY, run.model_dump(mode="json"))
+        context["ti"].xcom_push(XCOM_KEY, record := run.model_dump(mode="json"))
+        context["task_state_store"].set(XCOM_KEY, record)  # unlike XCom, this outlasts a clearing
 
 
 class DltPreflightOperator(DltStageOperator):
@@ -112,6 +153,7 @@ class DltPreflightOperator(DltStageOperator):
     The run follows the cursor, unless `window_start` and `window_end` are given or Airflow is backfilling.
     With `replay`, it takes the quarantined rows and leaves the source alone. With `full_refresh`, it reads from the
     start and swaps the rows. With `accept`, it first accepts the changes of schema and volume that are waiting.
+    With `known_keys_only`, it refuses a key of the run's JSON that is none of the DAG's params.
     """
 
     stage = "preflight"
@@ -137,6 +179,7 @@ class DltPreflightOperator(DltStageOperator):
         replay: bool | str = False,
         full_refresh: bool | str = False,
         accept: bool | str = False,
+        known_keys_only: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -147,6 +190,11 @@ class DltPreflightOperator(DltStageOperator):
         self.replay = replay
         self.full_refresh = full_refresh
         self.accept = accept
+        self.known_keys_only = known_keys_only
+        with suppress(DltOpsError):  # the pages read this where they have no copy of the project
+            if not self.doc_json:
+                project = Project.load(self.root)
+                self.doc_json = digest_of(project, project.source(self.source))
 
     def incoming(self, context: Context) -> Run:
         names = self.dlt_resources.split(",") if isinstance(self.dlt_resources, str) else self.dlt_resources or ()
@@ -154,40 +202,42 @@ class DltPreflightOperator(DltStageOperator):
         return _new_run(context, self.source).replace(resources=resources, dataset=self.dataset)
 
     def refine(self, context: Context, run: Run) -> Run:
-        dag_run, zone = context["dag_run"], Project.load(self.root).source(self.source).zone
-        start, end = dag_run.data_interval_start, dag_run.data_interval_end
+        dag_run, dag = context["dag_run"], self.get_dag()
+        if self.known_keys_only:
+            trigger.refuse_unknown_keys(dag_run, dag)
         replay, refresh, accepts = (str(on).lower() == "true" for on in (self.replay, self.full_refresh, self.accept))
-        run = run.replace(accepts=accepts)
-        if refresh and (replay or self.window_start or self.window_end or dag_run.run_type == "backfill"):
-            raise WindowError("a full refresh reads everything from the source; it takes no window and no replay")
-        run = run.replace(trigger="refresh") if refresh else run
-        if dag_run.run_type == "backfill":
-            if self.window_start or self.window_end or replay:
-                raise WindowError("a backfill takes each window from its dates; leave start, end and replay unset")
-            return run.replace(trigger="backfill", window=Window.between(start, end, zone))
-        if self.window_start or self.window_end:
-            window = Window.between(self.window_start, self.window_end, zone)
-            run = run.replace(trigger="backfill", window=window, requested_range=window)
-        if replay:
-            return run.replace(trigger="replay")
-        has_interval = start and end and start < end and not run.window
-        return run.replace(interval=Window.between(start, end, zone)) if has_interval else run
+        zone, ends = Project.load(self.root).source(self.source).zone, (self.window_start, self.window_end)
+        return trigger.as_triggered(
+            run.replace(accepts=accepts), dag_run, dag, zone, ends, replay=replay, refresh=refresh
+        )
 
     def _run_stage(self, context: Context, run: Run) -> Run:
         run = super()._run_stage(context, run)
-        if run.verifies and not self._nearest("verify", "downstream_list"):
-            raise ConfigError(
-                f"source {self.source!r} declares after-load checks, which this DAG would not run; "
-                "put a DltVerifyOperator between its load and its ledger"
+        if run.verifies:
+            self._require(
+                context,
+                "verify",
+                "declares after-load checks, which this DAG would not run",
+                "between its load and its ledger",
             )
-        if Project.load(self.root).source(self.source).settings.isolate_resources and not self._nearest(
-            "outcome", "downstream_list"
-        ):
-            raise ConfigError(
-                f"source {self.source!r} sets isolate_resources, and this DAG would stay green when one fails; "
-                "put a DltOutcomeOperator before its ledger"
+        if Project.load(self.root).source(self.source).settings.isolate_resources:
+            self._require(
+                context,
+                "outcome",
+                "sets isolate_resources, and this DAG would not fail when one does",
+                "before its ledger",
             )
         return run
+
+    def _require(self, context: Context, stage: str, because: str, place: str) -> None:
+        """A worker parses today's DAG file, and its run may be of yesterday's."""
+        if not (task := self._nearest(stage, "downstream_list")):
+            raise ConfigError(f"source {self.source!r} {because}; put a Dlt{stage.title()}Operator {place}")
+        if (states := self._states(context)) and task.task_id not in states:
+            raise DagOutdatedError(
+                f"this run was made before its DAG had the task {task.task_id!r}, and would end without it; "
+                "start a new run, or clear this one with the latest version of the DAG"
+            )
 
 
 class DltExtractOperator(DltStageOperator):
@@ -199,7 +249,26 @@ class DltExtractOperator(DltStageOperator):
 class DltGateOperator(DltStageOperator):
     """Fails, without retries, if a check failed."""
 
-    stage, follows = "gate", "extract"
+    stage, follows, if_refused = "gate", "extract", CLEAR_FROM_EXTRACT
+
+    def _run_stage(self, context: Context, run: Run) -> Run:
+        """An extract's folder goes when its run ends, so a gate that is cleared gives the verdict that it gave."""
+        stored = context["task_state_store"].get(XCOM_KEY)
+        earlier = Run.model_validate(stored) if stored else None
+        if earlier and earlier.load_id == run.load_id and earlier.gated_load_id:
+            self.log.info("This extract has already passed the gate")
+            return earlier
+        if (
+            earlier
+            and earlier.load_id == run.load_id
+            and earlier.failure
+            and earlier.failure.kind == AssertionFailedError.__name__
+        ):
+            said = (each.summary for each in earlier.results if each.outcome == "fail" and each.summary)
+            error = AssertionFailedError("\n".join(["the gate has already refused this extract:", *said]))
+            error.results = earlier.results
+            raise error
+        return super()._run_stage(context, run)
 
 
 class _Announcing(DltStageOperator):
@@ -227,6 +296,7 @@ class DltVerifyOperator(_Announcing):
     """Runs the after-load checks, and fails without retries if a blocking one failed."""
 
     stage, follows = "verify", "load"
+    if_refused = "Once the table or the checks are mended, clear this run from verify."
 
 
 class DltOutcomeOperator(DltStageOperator):
@@ -240,13 +310,45 @@ class DltOutcomeOperator(DltStageOperator):
 
 
 class DltLedgerOperator(DltStageOperator):
-    """Records the outcome. As a teardown it runs after any failure, and changes nothing about the DAG run's state."""
+    """Records the outcome. As a teardown it runs after any failure, and Airflow judges the DAG run by it.
+
+    So it fails if the run has failed, and only then. Judged by its other tasks, a run that someone has marked as failed
+    would end green, as Airflow skips those that had not started.
+    """
 
     stage = "ledger"
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.as_teardown()
+        self.as_teardown(on_failure_fail_dagrun=True)
+
+    def execute(self, context: Context) -> None:
+        from dlt_ops_provider.airflow.host import AirflowHost
+
+        run, task_instance = self.incoming(context), cast(Any, context["ti"])
+        is_skipped = self._was_skipped_on_purpose(context, run)
+        if is_skipped and not run.destination:
+            raise AirflowSkipException("the run never began")
+        try:
+            with redaction.masking_output():
+                run = self._run_stage(context, run)
+        except (Exception, AirflowTaskTimeout) as error:
+            if task_instance.try_number <= (task_instance.max_tries or 0):
+                raise
+            self.log.error("The ledger could not record run %s: %s", run.run_id, error)
+        self._hand_on(context, run)
+        if AirflowHost(context).first_time(f"measured-{run.run_id}-{run.load_id}-{bool(run.failure)}"):
+            metrics.send(run)
+        if run.failure and not is_skipped:
+            raise AirflowFailException(f"the run failed in {run.failure.stage}, whose log has the cause")
+
+    def _was_skipped_on_purpose(self, context: Context, run: Run) -> bool:
+        """Whether a task of the user's own, such as a short circuit, stands before the stage that never started."""
+        task = self._nearest(run.failure.stage) if run.failure and run.failure.kind == "TaskDied" else None
+        if not task or all(isinstance(each, DltStageOperator) for each in task.upstream_list):
+            return False
+        states = self._states(context)
+        return states.get(task.task_id) == "skipped" and "failed" not in states.values()
 
     def incoming(self, context: Context) -> Run:
         """The record of the last stage that ran."""
@@ -269,6 +371,13 @@ class DltLedgerOperator(DltStageOperator):
                 break
         assert run
         return run
+
+
+def _airflow_sets_retries() -> bool:
+    """The `airflow.cfg` that Airflow writes has its default of 0, so only the environment can say that and mean it."""
+    return "AIRFLOW__CORE__DEFAULT_TASK_RETRIES" in os.environ or bool(
+        conf.getint("core", "default_task_retries", fallback=0)
+    )
 
 
 def _new_run(context: Context, source: str) -> Run:

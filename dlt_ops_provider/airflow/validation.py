@@ -11,6 +11,7 @@ from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, redaction
+from dlt_ops_provider.project.checkout import stable_path
 
 
 class DltValidateOperator(BaseOperator):
@@ -21,7 +22,7 @@ class DltValidateOperator(BaseOperator):
 
     def __init__(self, *, root: str | os.PathLike[str], strict: bool = False, **kwargs: Any) -> None:
         super().__init__(**{"task_id": "validate", **kwargs})
-        self.root = os.fspath(root)
+        self.root = os.fspath(root if "{{" in os.fspath(root) else stable_path(root))
         self.strict = strict
 
     def execute(self, context: Context) -> None:

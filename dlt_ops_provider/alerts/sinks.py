@@ -8,6 +8,8 @@ from dlt_ops_provider.project import redaction
 
 log = logging.getLogger("dlt_ops_provider.alerts")
 
+_MARGIN = 20
+
 
 class LoggingSink:
     """Writes to the task's log."""
@@ -34,8 +36,22 @@ class AppriseSink:
             raise ValueError("urls is empty")
 
     def send(self, alert: Alert) -> None:
-        from apprise import NotifyFormat, NotifyType
+        from apprise import Apprise, NotifyFormat, NotifyType
 
         kind = NotifyType.FAILURE if alert.kind == "failure" else NotifyType.WARNING
-        if not self._apprise.notify(alert.body, alert.title, notify_type=kind, body_format=NotifyFormat.TEXT):
+        accepted = []
+        for service in self._apprise:
+            body = _cut(alert.body, service.body_maxlen - len(alert.title) - _MARGIN)
+            alone = Apprise(service)  # which converts the text to the service's format
+            accepted.append(alone.notify(body, alert.title, notify_type=kind, body_format=NotifyFormat.TEXT))
+        if not all(accepted):
             raise ConnectionError("a service did not accept the notification")
+
+
+def _cut(body: str, most: int) -> str:
+    """A service refuses a message that is too long. The last line says which run it is about, so that stays."""
+    if len(body) <= most:
+        return body
+    head, _, last = body.rpartition("\n")
+    ending = f"…\n{last}" if head and len(last) < most // 2 else "…"
+    return body[: max(0, most - len(ending))] + ending

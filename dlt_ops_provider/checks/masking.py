@@ -46,6 +46,19 @@ class Mask:
         may_quote = check.violation and (check.rows_failed or check.stage == "verify")
         return HIDDEN if may_quote and self._sensitive else check.violation
 
+    def failing_rows(self, check: CheckRow) -> list[str]:
+        """The first of a check's, each by its key or its first values."""
+        return [str(each.masked(self._sensitive)) for each in from_json(check.samples or "[]")]
+
+    def shows(self, held: QuarantinedRow, text: str) -> bool:
+        """Whether a search may find a row. Finding one by a masked value would give that value away."""
+        shown = f"{json.dumps(self.fields(held), ensure_ascii=False)} {held.row_key}"
+        return text.lower() in shown.lower() or text.lower() in shown.replace('\\"', '"').lower()
+
+    def __bool__(self) -> bool:
+        """Whether it hides anything."""
+        return bool(self._sensitive)
+
     def error(self, summary: str | None) -> str | None:
         """Why a run failed. A summary starts with the name of the error's class."""
         if not (summary and self._sensitive) or summary == DIED:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -76,8 +76,13 @@ def list_rows(
     mask = Mask(project, project.source(name))
     selection = Selection(resource, run_id, check, replayed=None if everything else False)
     with _held(name, dataset, resource) as held:
-        total, rows = held.count(selection), held.page(selection, limit)
-    entries = [{**entry_of(row, name), "violation": mask.reason(row), "row": mask.fields(row)} for row in rows]
+        total, rows = held.count_rows(selection), held.page(selection, limit)
+    entries: list[dict[str, Any]] = [
+        entry_of(row, name)
+        | row.model_dump(mode="json", include={"first_rejected_at"})
+        | {"violation": mask.reason(row), "row": mask.fields(row)}
+        for row in rows
+    ]
     if as_json:
         print_json({"total": total, "rows": entries})
         return
@@ -85,12 +90,19 @@ def list_rows(
     for entry in entries:
         state = "replayed" if entry["replayed_at"] else "held"
         lines.append(
-            [entry["rejected_at"][:19], entry["resource_name"], entry["run_id"][:12], state, entry["violation"]]
+            [
+                entry["first_rejected_at"][:19],
+                entry["rejected_at"][:19],
+                entry["resource_name"],
+                entry["run_id"][:12],
+                state,
+                entry["violation"],
+            ]
         )
         lines.append(f"  {json.dumps(entry['row'], ensure_ascii=False)[:300]}")
     if lines:
-        print_table(["Rejected", "Resource", "Run ID", "State", "Violation"], lines)
-    click.echo(f"{len(entries):,} of {total:,} rejection(s)")
+        print_table(["First seen", "Last seen", "Resource", "Run ID", "State", "Violation"], lines)
+    click.echo(f"{len(entries):,} of {total:,} row(s)")
 
 
 @quarantine.command()

@@ -1,11 +1,13 @@
 """Points dlt at a project for the length of one stage, without touching the environment or working directory."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tomlkit
+from dlt.common import known_env
 from dlt.common.configuration.container import Container
 from dlt.common.configuration.providers import (
     ConfigProvider,
@@ -31,11 +33,13 @@ DEFAULTS: dict[str, Any] = {
 
 
 @contextmanager
-def dlt_context(root: Path, defaults: Mapping[str, Any] | None = None) -> Iterator[ConfigProvider]:
-    """Make dlt read its config from `root`. Values set on the yielded provider win over all others."""
+def dlt_context(
+    root: Path, defaults: Mapping[str, Any] | None = None, data: Path | None = None
+) -> Iterator[ConfigProvider]:
+    """Make dlt read its config from `root`, and keep local files in `data`. Values set on what it yields win."""
     remember_hints()
     try:
-        context = PluggableRunContext(_ProjectContext(root, {**DEFAULTS, **(defaults or {})}))
+        context = PluggableRunContext(_ProjectContext(root, {**DEFAULTS, **(defaults or {})}, data or root))
     except TomlProviderReadException as error:
         raise ConfigError(str(error.__context__)) from None
     with Container().injectable_context(context):
@@ -50,9 +54,13 @@ def set_values(provider: ConfigProvider, values: Mapping[str, Any]) -> None:
 
 
 class _ProjectContext(RunContext):
-    def __init__(self, root: Path, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, root: Path, defaults: Mapping[str, Any], data: Path) -> None:
         super().__init__(str(root))
-        self._root, self._defaults = str(root), defaults
+        self._root, self._defaults, self._data = str(root), defaults, data
+
+    @property
+    def local_dir(self) -> str:
+        return os.environ.get(known_env.DLT_LOCAL_DIR, str(self._data))
 
     @property
     def run_dir(self) -> str:

@@ -37,6 +37,9 @@ class Host:
     def progress(self, message: str) -> None:
         """Show what a stage is doing just now."""
 
+    def lead_with(self, refusal: str) -> None:
+        """Say why the gate will fail, ahead of its table. A terminal's reader starts at the end, where the error is."""
+
     def report(self, lines: list[str]) -> None:
         """Show the gate's table."""
         for line in lines:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from zoneinfo import ZoneInfo
 
 from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.project.checkout import data_folder
 from dlt_ops_provider.project.discovery import SourceModule, discover, source_files
 from dlt_ops_provider.project.problems import Problem, salvage, suggest
 from dlt_ops_provider.project.settings import ProjectSettings, SourceSettings
@@ -48,6 +49,10 @@ class Project:
     """Mistakes outside any one source's tables, which stop every source."""
     sections: Mapping[str, Any]
     """Everything under `[sources]`, dlt's own sections included."""
+    destinations: Mapping[str, Any]
+    """Everything under `[destination]`."""
+    data_folder: Path
+    """Where its local files go."""
 
     @classmethod
     def load(cls, root: str | os.PathLike[str]) -> Self:
@@ -75,7 +80,8 @@ class Project:
         stray = document.get("source")
         if isinstance(stray, dict) and any(isinstance(table, dict) and "dlt_ops" in table for table in stray.values()):
             problems.append(Problem(("source",), "unknown table; did you mean 'sources'?"))
-        return cls(folder, settings, tuple(problems), sections)
+        destinations = found if isinstance(found := document.get("destination"), dict) else {}
+        return cls(folder, settings, tuple(problems), sections, destinations, data_folder(folder))
 
     @classmethod
     def find(cls, start: Path) -> Self:

@@ -12,9 +12,13 @@ from pathlib import Path
 _GRACE_SECONDS = 60  # covers the moment between making a folder and locking it
 
 
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dlt-ops"
+
+
 def state_dir(name: str) -> Path:
     """A folder of ours under the user's state directory, readable by that user alone."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "dlt-ops"
+    home = state_home()
     for folder in (home, home / name):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return home / name

@@ -130,6 +130,7 @@ class SourceSettings(ConfigSection):
     timeout: PositiveDuration | None = None
     pool: Name | None = None
     queue: Name | None = None
+    executor_config: dict[str, Any] | None = None
 
     destination: Name | None = None
     dataset: Name | None = None

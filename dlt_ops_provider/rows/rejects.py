@@ -1,6 +1,7 @@
 """Writes rejected rows to the load package, as `_dlt_rejected`, so that they land with the others or not at all."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 
 from dlt_ops_provider.checks.batch import Row
@@ -22,6 +23,10 @@ class QuarantineWriter:
         self._at = datetime.now(UTC)
         self._records: list[Row] = []
         self.count = 0
+        self.known: Collection[str] = ()
+        """The keys of the rows that are held already."""
+        self.new = Counter[str]()
+        """By resource, how many others this run holds."""
 
     def add(
         self, resource: str, table: str | None, row: Row, reasons: list[Reason], form: Form, declared: Declarations
@@ -47,6 +52,7 @@ class QuarantineWriter:
         }
         self._records.append(record)
         self.count += 1
+        self.new[resource] += encoded["row_key"] not in self.known
         if len(self._records) >= _PAGE:
             self.flush()
 

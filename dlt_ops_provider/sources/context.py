@@ -1,7 +1,7 @@
 """One source of one project on this machine: everything that a stage needs besides the run record."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -69,7 +69,10 @@ class SourceContext:
             # Taken in turns, every table of a database would hold a connection and a batch at once.
             **({"extract.next_item_mode": "fifo"} if self.source.settings.uses else {}),
         }
-        with dlt_context(self.project.root, defaults) as self._overrides, user_code.importable(self.project.root):
+        with (
+            dlt_context(self.project.root, defaults, self.project.data_folder) as self._overrides,
+            user_code.importable(self.project.root),
+        ):
             self.override(PINNED)
             yield
 
@@ -96,6 +99,9 @@ class SourceContext:
         assert dataset
         self.use_secrets(secrets.destination_secrets(self.source))
         timeout = self.project.settings.lock_timeout if lock_timeout is None else lock_timeout
+        if self.project.data_folder != self.project.root:
+            with suppress(OSError):  # a destination that needs the folder says so
+                self.project.data_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return open_target(self.source, dataset, self.registry, timeout)
 
     def alert(self, alerts: Callable[[bool], Sequence[Alert]]) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from dlt_ops_provider.alerts.alert import Alert
 from dlt_ops_provider.checks.findings import Finding, refusal, waiting_changes
+from dlt_ops_provider.errors import AlreadyLandedError
 from dlt_ops_provider.stages.record import Run
 
 
@@ -14,7 +15,9 @@ def alerts_of(run: Run, findings: list[Finding], values: bool) -> list[Alert]:
     def alert(kind: Literal["failure", "warning", "quarantine", "drift"], title: str, *lines: str) -> Alert:
         return Alert(kind, run.source, run.run_id, f"{run.source}: {title}", "\n".join([*lines, f"({where})"]))
 
-    alerts = []
+    alerts: list[Alert] = []
+    if run.failure and run.failure.kind == AlreadyLandedError.__name__:
+        return alerts
     if failure := run.failure:
         withheld = f"{failure.kind}; its message may quote rows, so read it in the task's log or the ledger"
         reason = withheld if failure.quotes_rows and not values else str(failure)
@@ -30,13 +33,13 @@ def alerts_of(run: Run, findings: list[Finding], values: bool) -> list[Alert]:
     warned += [each.summary or "" for each in run.results if (each.stage, each.outcome) == ("verify", "warn")]
     if run.landed and warned:
         alerts.append(alert("warning", f"{len(warned)} check(s) warned", *warned))
-    if run.landed and run.rejected and not run.is_replay:
+    if run.landed and run.newly_rejected and not run.is_replay:
         held = [f for f in findings if f.policy.on_failure == "quarantine" and f.rows_failed]
         lines = (finding.describe(run.source, values=values) for finding in held)
         alerts.append(
             alert(
                 "quarantine",
-                f"{run.rejected:,} row(s) quarantined",
+                f"{run.newly_rejected:,} row(s) quarantined",
                 *lines,
                 *waiting_changes(run.source, findings, values=values),
             )

@@ -81,6 +81,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
             ctx.project, source, plan, package, scope.bind(), run.started_at, ctx.host.progress, is_replay=run.is_replay
         )
         past.inform(steps, scope.reaches)
+        package.quarantine.known = past.held_keys
         if replay:
             replay.feed(list(steps), scope.reaches, lambda name, row: ctx.reader.exclusions[name].without(row))
         isolates = ctx.source.settings.isolate_resources and not (run.window or run.is_replay)
@@ -138,6 +139,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         shrunk_tables=[*concluded.shrunk_tables, *(load.table for load in loads if load.swaps)],
         tables=tables_of(source, package.layouts.schema),
         rejected=rejected + (replay.stayed.total() - replay.failed if replay else 0),
+        newly_rejected=sum(package.quarantine.new[step.resource.name] for step in landing),
         skipped=skipped + (replay.skipped if replay else 0),
         replayed=replay.replayed if replay else 0,
         still_held=replay.stayed.total() if replay else 0,

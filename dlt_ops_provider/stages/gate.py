@@ -17,11 +17,14 @@ log = logging.getLogger(__name__)
 def gate(ctx: SourceContext, run: Run) -> Run:
     """Report every check, and refuse the load if any failed."""
     manifest = Handoff(ctx).manifest(run)
+    reason = refusal(ctx.name, [each for each in manifest.findings if each.resource not in run.isolated])
+    if reason:
+        ctx.host.lead_with(reason)
+    elif run.isolated:
+        log.error("%s", refusal(ctx.name, manifest.findings))
     results = report(ctx, "gate", manifest.findings) if manifest.findings or not run.verifies else []
-    if reason := refusal(ctx.name, [each for each in manifest.findings if each.resource not in run.isolated]):
+    if reason:
         error = AssertionFailedError(reason)
         error.results = results
         raise error
-    if reason := refusal(ctx.name, manifest.findings):
-        log.error("%s", reason)
     return run.replace(gated_load_id=manifest.load_id).with_results(results)

@@ -62,7 +62,7 @@ class Handoff:
             url = (
                 self._url
                 if not self._url or "://" in self._url
-                else str(ctx.project.root / Path(self._url).expanduser())
+                else str(ctx.project.data_folder / Path(self._url).expanduser())
             )
             self._fs, base = (url and ctx.host.storage(url)) or (LocalFileSystem(), str(state_dir("runs")))
         self._base = f"{base.rstrip('/')}/{ctx.name}"

@@ -67,6 +67,10 @@ class Past:
         """The held rows that the load of these resources lands."""
         return {key: row for step, each in self._informed if step in steps for key, row in each.released.items()}
 
+    @property
+    def held_keys(self) -> set[str]:
+        return {row.key(self._config.name) for rows in self._held.values() for row in rows}
+
     def held_of(self, files: Collection[str]) -> dict[str, str | None]:
         """The held rows that are from these files."""
         rows = (row for each in self._held.values() for row in each if files and row.declarations.file in files)

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 @stage
 def preflight(ctx: SourceContext, run: Run) -> Run:
     """Check config, plugins, secrets and the destination."""
+    log.info("%s", run.description)
     source, declared = checked_source(ctx, run)
     for remark in declared.remarks:
         log.warning("%s", remark)

@@ -83,6 +83,8 @@ class Run(BaseModel):
     tables: dict[str, list[str]] = {}
     """The top-level tables of each resource, whether or not this load has rows for them."""
     rejected: int = 0
+    newly_rejected: int = 0
+    """Those of them that were not held already."""
     skipped: int = 0
     """Rows that the table has, as they are or in a newer version, or that a contract discards. Load adds to them."""
     replayed: int = 0
@@ -124,6 +126,19 @@ class Run(BaseModel):
     def is_refresh(self) -> bool:
         """Whether it reads from the start, and its rows take the place of all that its tables have."""
         return self.trigger == "refresh"
+
+    @property
+    def description(self) -> str:
+        """What kind of run it is, with its bounds."""
+        what = f"{self.source} ({', '.join(self.resources)})" if self.resources else self.source
+        if self.is_replay:
+            return f"Replay of {what}: it takes the held rows, and does not read the source"
+        if self.window:
+            return f"Backfill of {what}: it loads the window {self.window}, and leaves the cursor alone"
+        if self.is_refresh:
+            return f"Full refresh of {what}: it reads from the start, and swaps the rows once they pass the gate"
+        until = f"; one that follows the scheduler, up to {self.interval.end.isoformat()}" if self.interval else ""
+        return f"Ordinary run of {what}: it reads on from each cursor{until}"
 
     @property
     def isolation_summary(self) -> str:

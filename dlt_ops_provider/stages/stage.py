@@ -5,12 +5,18 @@ from collections.abc import Callable
 from functools import wraps
 
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.errors import AssertionFailedError, DltOpsError, SourceError, StaleRunError, VerificationError
+from dlt_ops_provider.errors import (
+    AlreadyLandedError,
+    AssertionFailedError,
+    DltOpsError,
+    SourceError,
+    StaleRunError,
+    VerificationError,
+)
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Failure, Run
 from dlt_ops_provider.store import Store
-from dlt_ops_provider.store.ledger import LANDED
 
 Stage = Callable[[SourceContext, Run], Run]
 
@@ -67,7 +73,7 @@ def refuse_if_overtaken(ctx: SourceContext, target: Target, run: Run) -> None:
     """A run that began from an older cursor would repeat rows, or put old data over new."""
     if not run.window and (latest := target.state_id()) != run.base_load_id:
         if target.adapter and Store(target.adapter, ctx.source).ledger.has_landed(run.run_id):
-            raise StaleRunError(LANDED)
+            raise AlreadyLandedError()
         raise StaleRunError(
             f"a newer run of {run.source!r} has loaded since this one began (load {latest}), so this one would repeat "
             "or overwrite its rows. Nothing is lost: the cursor only follows loaded rows. To run again, start a new "

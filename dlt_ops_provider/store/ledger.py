@@ -12,12 +12,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, model_validator
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.errors import PartialLoadError, StaleRunError
+from dlt_ops_provider.errors import AlreadyLandedError, PartialLoadError
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.tables.own import CHECKS, PENDING, RUNS
 
-LANDED = "this run has already loaded; to run again, clear it from preflight"
 DIED = "the run died without recording an outcome"
 
 ACCEPT, VOLUME = "accept", "row_count_change"
@@ -204,6 +203,17 @@ class Ledger:
     def run(self, run_id: str) -> RunRow | None:
         return next(iter(self.runs(run_id=run_id)), None)
 
+    def latest_ordinary(self) -> RunRow | None:
+        trigger, started = map(self.adapter.column, ("trigger_source", "started_at"))
+        clauses = f"AND {trigger} NOT IN ('backfill', 'replay') ORDER BY {started} DESC LIMIT 1"
+        return next((RunRow(**row) for row in self._read(RUNS, RunRow, clauses, source_section=self.source)), None)
+
+    def starting_with(self, start: str) -> list[RunRow]:
+        """Up to two of the runs whose ids start so."""
+        run_id = self.adapter.column("run_id")
+        clauses = f"AND strpos({run_id}, {self.adapter.literal(start)}) = 1 LIMIT 2" if start.isalnum() else "AND 1 = 0"
+        return [RunRow(**row) for row in self._read(RUNS, RunRow, clauses, source_section=self.source)]
+
     def has_landed(self, run_id: str) -> bool:
         return bool((row := self.run(run_id)) and row.state.has_landed)
 
@@ -263,7 +273,7 @@ class Ledger:
     def resume(self, run_id: str) -> None:
         """Mark a failed run as running, for another attempt. One that has landed cannot have another."""
         if (row := self.run(run_id)) and row.state.has_landed:
-            raise StaleRunError(LANDED)
+            raise AlreadyLandedError()
         if row and row.state == RunState.FAILED:
             self._move(run_id, RunState.RUNNING, None)
 

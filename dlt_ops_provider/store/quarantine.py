@@ -42,6 +42,8 @@ class QuarantinedRow(BaseModel):
     row_shown: str | None = None
     declared: str | None = None
     load_id: str | None = None
+    first_rejected_at: datetime | None = None
+    """In a page of rows, the earliest rejection of the same row."""
 
     @property
     def declarations(self) -> Declarations:
@@ -74,9 +76,13 @@ class Selection:
     run_id: str | None = None
     """A run's id, or the start of one."""
     check: str | None = None
-    """The start of the type of one of its checks."""
+    """The type of one of its checks. `unique` stands for `unique_columns` too."""
     before: datetime | None = None
     replayed: bool | None = None
+    row_key: str | None = None
+    """A row's key, or the start of one."""
+    text: str | None = None
+    """Found in the row, in any case, or in its key."""
 
 
 class QuarantineTable:
@@ -99,13 +105,33 @@ class QuarantineTable:
             self.adapter.execute(f"SELECT count(*) FROM {self.adapter.table(REJECTED)} {where}", *parameters)[0][0]
         )
 
+    def count_rows(self, selection: Selection) -> int:
+        """A row that several runs have rejected counts once."""
+        if not self._columns:
+            return 0
+        rows, parameters = self._latest(selection, [])
+        return int(self.adapter.execute(f"SELECT count(*) FROM {rows}", *parameters)[0][0])
+
     def page(self, selection: Selection, limit: int, offset: int = 0) -> list[QuarantinedRow]:
-        """Newest first."""
-        return list(self._read(selection, f"LIMIT {int(limit)} OFFSET {int(offset)}"))
+        """Each row by its latest rejection, newest first."""
+        if not self._columns:
+            return []
+        names = list(map(self.adapter.column, self._columns.values()))
+        rows, parameters = self._latest(selection, names)
+        order = ", ".join(
+            f"{self.adapter.column(name)} {way}" for name, way in (("rejected_at", "DESC"), ("row_json", ""))
+        )
+        query = (
+            f"SELECT {', '.join(names)}, first_at FROM {rows} ORDER BY {order} LIMIT {int(limit)} OFFSET {int(offset)}"
+        )
+        fields = [*self._columns, "first_rejected_at"]
+        return [
+            QuarantinedRow(**dict(zip(fields, row, strict=True))) for row in self.adapter.execute(query, *parameters)
+        ]
 
     def all(self, selection: Selection) -> Iterator[QuarantinedRow]:
         """Newest first, fetched a few at a time."""
-        return self._read(selection, "")
+        return self._read(selection)
 
     def held(self) -> Iterator[QuarantinedRow]:
         """Each row that is still held, by its latest rejection."""
@@ -117,6 +143,8 @@ class QuarantineTable:
 
     def kinds(self, selection: Selection) -> list[tuple[str, str]]:
         """Each resource and check that has rejected a row."""
+        if not self._columns:
+            return []
         where, parameters = self._where(selection)
         columns = ", ".join(map(self.adapter.column, ("resource_name", "assertion_type")))
         rows = self.adapter.execute(
@@ -152,14 +180,35 @@ class QuarantineTable:
         where, parameters = self._where(selection)
         self.adapter.execute(f"DELETE FROM {self.adapter.table(REJECTED)} {where}", *parameters)
 
+    def _latest(self, selection: Selection, names: list[str]) -> tuple[str, list[object]]:
+        """A FROM clause with the rejections of each row's latest run, and its parameters."""
+        where, parameters = self._where(selection)
+        resource, moment, row = map(self.adapter.column, ("resource_name", "rejected_at", "row_json"))
+        same = f"PARTITION BY {resource}, COALESCE({self._or_null('row_key')}, {row})"
+        added = [f"min({moment}) OVER ({same}) AS first_at", f"rank() OVER ({same} ORDER BY {moment} DESC) AS place"]
+        inner = f"SELECT {', '.join([*names, *added])} FROM {self.adapter.table(REJECTED)} {where}"
+        return f"({inner}) AS rejections WHERE place = 1", parameters
+
+    def _or_null(self, name: str) -> str:
+        return self.adapter.column(name) if name in self._columns else "NULL"
+
     def _where(self, selection: Selection) -> tuple[str, list[object]]:
         """The WHERE clause for a selection, and its parameters."""
         column = self.adapter.column
+        key, shown = (
+            f"COALESCE({self._or_null('row_key')}, '')",
+            f"COALESCE({self._or_null('row_shown')}, {column('row_json')})",
+        )
+        checks = column("assertion_type")
+        checks = f"replace({checks}, 'unique_columns', 'unique')" if selection.check == "unique" else checks
         wanted: dict[str, object] = {
             f"{column('source_section')} = %s": self.source,
             f"{column('resource_name')} = %s": selection.resource,
             f"strpos({column('run_id')}, %s) = 1": selection.run_id,
-            f"strpos(', ' || {column('assertion_type')} || ', ', %s) > 0": selection.check and f", {selection.check}",
+            f"strpos(', ' || {checks} || ', ', %s) > 0": selection.check and f", {selection.check}, ",
+            f"strpos({key}, %s) = 1": selection.row_key,
+            f"strpos(lower({shown}) || ' ' || {key}, %s) > 0": selection.text
+            and json.dumps(selection.text.lower(), ensure_ascii=False)[1:-1].replace('\\"', '"'),
             f"{column('rejected_at')} < %s": selection.before,
         }
         given = {condition: value for condition, value in wanted.items() if value is not None}
@@ -169,13 +218,13 @@ class QuarantineTable:
             conditions.append(f"({is_replayed})" if selection.replayed else f"NOT ({is_replayed})")
         return f"WHERE {' AND '.join(conditions)}", list(given.values())
 
-    def _read(self, selection: Selection, limit: str) -> Iterator[QuarantinedRow]:
+    def _read(self, selection: Selection) -> Iterator[QuarantinedRow]:
         if not self._columns:
             return
         column, (where, parameters) = self.adapter.column, self._where(selection)
         statement = (
             f"SELECT {', '.join(map(column, self._columns.values()))} FROM {self.adapter.table(REJECTED)} {where} "
-            f"ORDER BY {column('rejected_at')} DESC, {column('row_json')} {limit}"
+            f"ORDER BY {column('rejected_at')} DESC, {column('row_json')}"
         )
         for row in self.adapter.stream(statement, *parameters):
             yield QuarantinedRow(**dict(zip(self._columns, row, strict=True)))

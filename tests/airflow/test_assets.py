@@ -59,7 +59,7 @@ def test_the_event_waits_for_verify_and_clearing_does_not_repeat_it(shop, run_da
     dag, asset = build_dags(shop.root)["dlt_shop"], table_asset(shop.root, "shop", "orders")
     result = run_dag(dag)
     states = [str(result.states[task]) for task in ("load", "verify", "ledger")]
-    assert (result.success, states, events(result, asset)) == (False, ["success", "failed", "success"], [])
+    assert (result.success, states, events(result, asset)) == (False, ["success", "failed", "failed"], [])
     assert (shop.runs("status, records_loaded"), shop.column()) == ([("failed", 2)], [1, 1])
 
     shop.query("delete from orders where n = 2")

@@ -25,7 +25,7 @@ def test_an_isolated_resource_fails_the_run_after_the_others_assets_have_fired(s
     shop.feed({"id": -1, "v": 1})
     result = run_dag(build_dags(shop.root)["dlt_shop"])
     states = [str(result.states[task]) for task in ("gate", "load", "verify", "outcome", "ledger")]
-    assert (result.success, states) == (False, ["success", "success", "success", "failed", "success"])
+    assert (result.success, states) == (False, ["success", "success", "success", "failed", "failed"])
     assert [len(events(result, table_asset(shop.root, "shop", name))) for name in ("orders", "stock")] == [0, 1]
     assert (tables(shop), shop.runs("state")) == ([[], [], [1]], ["partial"])
 

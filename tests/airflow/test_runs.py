@@ -64,7 +64,7 @@ def test_a_ledger_that_fails_does_not_fail_a_healthy_run(shop, run_dag, monkeypa
     shop.source()
     shop.feed([{"id": 1}])
     result = run_dag(build_dags(shop.root)["dlt_shop"])
-    assert (result.success, states(result)[-1], shop.column()) == (True, "failed", [1])
+    assert (result.success, states(result)[-1], shop.column()) == (True, "success", [1])
 
 
 def test_the_operators_work_in_a_dag_of_ones_own(shop, run_dag):

@@ -4,12 +4,21 @@ import pytest
 
 from tests.harness.browser import chromium, log_in, new_context
 from tests.harness.deployment import FAB_SETTINGS, PASSWORD, USERNAME, deployment
+from tests.harness.metrics import otlp_collector
 
 
 @pytest.fixture(scope="package")
-def airflow(tmp_path_factory, postgres_url, pytestconfig):
+def collector():
+    with otlp_collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="package")
+def airflow(tmp_path_factory, postgres_url, pytestconfig, collector):
     folder, dags = tmp_path_factory.mktemp("browser"), pytestconfig.rootpath / "dags_examples"
-    with deployment(folder, postgres_url, dags=dags, settings=FAB_SETTINGS, prefix="/team/airflow") as airflow:
+    with deployment(
+        folder, postgres_url, dags=dags, settings=FAB_SETTINGS | collector.settings, prefix="/team/airflow"
+    ) as airflow:
         airflow.api.unpause("dlt_weather")
         yield airflow
 

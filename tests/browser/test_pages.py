@@ -3,6 +3,7 @@
 import re
 from urllib.parse import quote, urlsplit
 
+import duckdb
 import pytest
 
 from tests.harness.airflow_api import eventually
@@ -90,12 +91,13 @@ def test_the_overview_shows_each_source_by_itself_and_leads_to_its_tab(airflow, 
     page.get_by_role("link", name="dlt-ops").click()
 
     expect(line(frame, "dlt_weather")).to_contain_text("completed")
-    expect(line(frame, "dlt_crm").locator(".number")).to_have_text(["3", "1"])
+    expect(line(frame, "dlt_crm").locator(".number")).to_have_text(["3", "1", "1"])
     expect(line(frame, "dlt_catalog")).to_contain_text("No runs yet")
     expect(line(frame, "desk_shop")).to_contain_text("failed")
     expect(line(frame, "desk_shop").locator(".chart a")).to_have_count(2)
     expect(line(frame, "desk_stock")).to_contain_text("Connection refused")
     expect(frame.get_by_text("Reading…")).to_have_count(0)
+    expect(frame.locator("tbody tr").first).to_contain_text("failed")
     illustrate(page, "overview", height=660)
 
     line(frame, "dlt_weather").get_by_role("link", name="weather", exact=True).click()
@@ -121,6 +123,68 @@ def test_quarantined_rows_are_text_masked_filtered_and_paged(red_run, page, fram
     expect(quarantine).to_contain_text("1 to 1 of 1")
     expect(quarantine.locator(".row")).to_contain_text(f"{MARKUP}: 1")
     expect(frame.locator("img")).to_have_count(0)
+
+
+def test_a_held_row_is_found_by_its_text_keeps_its_filter_and_has_an_address(airflow, red_run, page, frame):
+    page.goto("dags/desk_shop/plugin/dlt-ops-source")
+    quarantine = frame.locator("#quarantine")
+    quarantine.get_by_label("Key or text").fill('"amount": -17')
+    quarantine.get_by_role("button", name="Filter").click()
+    expect(quarantine).to_contain_text("1 to 1 of 1")
+    expect(page).to_have_url(re.compile("dlt_q="))
+    page.reload()
+    expect(quarantine).to_contain_text("1 to 1 of 1")
+    page.goto(quarantine.get_by_role("link", name="Link").get_attribute("href"))
+    expect(page.locator(".row")).to_contain_text("amount: -17")
+
+
+def test_every_page_leads_back_to_the_overview(airflow, red_run, page, frame):
+    page.goto("dags/desk_shop/plugin/dlt-ops-source")
+    for way_back in (frame.get_by_role("link", name="All sources"),) * 2 + (page.get_by_role("link", name="dlt-ops"),):
+        expect(frame.locator("#checks")).to_be_visible()
+        way_back.click()
+        line(frame, "desk_shop").get_by_text("failed", exact=True).click()
+
+
+def test_a_phone_shows_the_pages_without_scrolling_sideways(airflow, red_run, weather, page):
+    page.set_viewport_size({"width": 390, "height": 1200})
+    for name, path in (("phone-overview", ""), ("phone-source", "dags/desk_shop")):
+        page.goto(f"dlt-ops/{path}")
+        expect(page.get_by_text("Reading…")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        illustrate(page, name)
+    assert page.locator(".value").first.evaluate("cell => getComputedStyle(cell).whiteSpace") == "pre-wrap"
+
+
+def test_a_bad_address_and_an_ended_login_get_a_page_with_a_way_on(airflow, red_run, page, frame):
+    for path in ("nowhere", "dags/desk_shop?rows_page=x"):
+        page.goto(f"dlt-ops/{path}")
+        expect(page.locator(".empty")).to_have_text("There is no page at this address.")
+        expect(page.get_by_role("link", name="All sources")).to_be_visible()
+    page.goto("dags/desk_shop/plugin/dlt-ops-source")
+    expect(frame.locator("#quarantine")).to_be_visible()
+    page.context.clear_cookies()
+    page.goto("dlt-ops/")
+    expect(page.locator(".empty")).to_have_css("border-top-style", "dashed")
+    page.get_by_role("link", name="Log in").click()
+    expect(page.locator("[name=username]")).to_be_visible()
+
+
+def test_a_busy_destination_is_tried_again(airflow, weather, page):
+    with duckdb.connect(airflow.dags / "project/weather_pipeline.duckdb"):
+        page.goto("dlt-ops/dags/dlt_weather")
+        expect(page.get_by_role("alert")).to_contain_text("busy")
+    expect(page.locator("#checks")).to_be_visible()
+
+
+def test_metrics_reach_opentelemetry(weather, collector):
+    eventually(lambda: any(b"dlt_ops.weather.rows_loaded" in body for body in collector.bodies), "the metrics")
+
+
+def test_the_upkeep_example_runs_when_it_is_unpaused(airflow, weather):
+    airflow.api.unpause("dlt_upkeep")
+    [run] = eventually(lambda: airflow.api.runs("dlt_upkeep"), "its first run")
+    assert run.wait() == "success"
 
 
 def test_a_red_gate_links_to_its_run_and_the_run_links_back(airflow, red_run, page, frame):
@@ -166,8 +230,8 @@ def test_a_user_sees_only_the_sources_whose_dag_they_may_read(airflow, red_run, 
 
 
 def test_every_route_needs_a_login(airflow, browser):
-    from dlt_ops_provider.airflow.pages.app import app
+    from dlt_ops_provider.airflow.pages.app import pages
 
-    paths = [route.path.format(dag_id="dlt_weather", name="pages.css") for route in app.routes]
+    paths = [route.path.format(dag_id="dlt_weather") for route in pages.routes]
     with new_context(browser, airflow.url) as context:
         assert {context.request.get(f"dlt-ops{path}").status for path in paths} == {401}

@@ -6,8 +6,9 @@ import psutil
 import psycopg
 import pytest
 
-from tests.harness.airflow_api import eventually
+from tests.harness.airflow_api import DagRun, eventually
 from tests.harness.deployment import deployment
+from tests.harness.metrics import statsd_listener
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("local_executor")]
 
@@ -41,8 +42,14 @@ CONSUMER = """
 
 
 @pytest.fixture(scope="module")
-def airflow(tmp_path_factory, postgres_url):
-    with deployment(tmp_path_factory.mktemp("local"), postgres_url) as airflow:
+def statsd():
+    with statsd_listener() as listener:
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory, postgres_url, statsd):
+    with deployment(tmp_path_factory.mktemp("local"), postgres_url, settings=statsd.settings) as airflow:
         yield airflow
 
 
@@ -97,11 +104,96 @@ def test_a_failed_gate_fails_the_run_without_retries(airflow):
         "extract": "success",
         "gate": "failed",
         "load": "upstream_failed",
-        "ledger": "success",
+        "ledger": "failed",
     }
     assert run.tasks()["gate"]["try_number"] == 1
-    assert "min_rows_per_load" in run.log("gate")
+    log = run.log("gate")
+    assert log.index("'min_rows_per_load' failed") < log.index("clear this run from extract") < log.index("On failure")
     assert (shop.column(), shop.runs()) == ([], ["failed"])
+
+    run.clear("gate")
+    assert run.wait() == "failed"
+    assert "clear this run from extract" in run.log("gate") and "handoff_url" not in run.log("gate")
+    shop.feed(orders(1, 2, 3, 4, 5))
+    run.clear("extract")
+    assert (run.wait(), shop.runs()) == ("success", ["completed"])
+
+    run.clear("preflight", downstream=False)
+    eventually(lambda: run.states()["preflight"] == "failed", "the refusal")
+    assert "Clear preflight with Downstream selected" in run.log("preflight")
+    assert shop.runs() == ["completed"]
+
+
+PRINTS = """
+    @dlt.source(name="shop")
+    def shop_source(api_secret_key=dlt.secrets.value):
+        print("the token is", api_secret_key)
+        return dlt.resource(fed(), name="orders")
+"""
+
+
+def test_a_run_sends_metrics_and_no_printed_secret_reaches_the_scheduler(airflow, statsd):
+    airflow.api.set_variable("PRINTED", "seen-by-nobody")
+    shop, checks = airflow.project("measured"), 'columns.id = { positive = true, on_failure = "quarantine" }'
+    shop.source(
+        code=PRINTS.replace('"shop"', '"till"'),
+        name="till",
+        config='airflow_var = "PRINTED"',
+        checks=checks,
+        schedule="@manual",
+    )
+    shop.feed(orders(1, 2, -3), name="till")
+
+    run = airflow.api.trigger(airflow.deploy(shop, "till"))
+
+    assert run.wait() == "success"
+    assert "the token is ***" in run.log("extract")
+    assert "seen-by-nobody" not in airflow.machines["scheduler"].log.read_text()
+    sent = dict(
+        line.removeprefix("airflow.dlt_ops.till.").split(":") for line in statsd.lines if ".dlt_ops.till." in line
+    )
+    assert [sent[name] for name in ("runs_completed", "rows_loaded", "rows_rejected", "checks_failed")] == [
+        "1|c",
+        "2|c",
+        "1|c",
+        "0|c",
+    ]
+    assert (sent["duration"][-3:], sent["fresh_as_of"][-2:]) == ("|ms", "|g")
+
+
+def test_a_run_of_a_dag_that_lacks_its_new_verify_task_is_not_green(airflow):
+    shop = airflow.project("outdated")
+    shop.source(schedule="@manual")
+    shop.feed(orders(1, 1))
+    dag = airflow.deploy(shop)
+    shop.configure('unique_in_table = ["id"]', schedule="@manual")
+
+    run = airflow.api.trigger(dag)
+
+    assert (run.wait(), shop.column()) == ("failed", [])
+    assert "made before its DAG had the task 'verify'" in run.log("preflight")
+
+
+def test_a_typed_data_interval_is_a_window_and_airflows_own_is_not(airflow):
+    shop = airflow.project("typed")
+    shop.source(
+        "primary_key='id'",
+        arguments='c=dlt.sources.incremental("at")',
+        schedule="0 0 29 2 *",
+        config="start_date = 2020-03-01",
+    )
+    shop.feed([{"id": day, "at": f"2026-01-0{day}T12:00:00Z"} for day in (1, 2, 3)])
+    dag = airflow.deploy(shop)
+    interval = {"data_interval_start": "2026-01-02T00:00:00Z", "data_interval_end": "2026-01-03T00:00:00Z"}
+    for moment, given in (("2026-02-01T00:00:00Z", interval), ("2026-02-02T00:00:00Z", {})):
+        run = DagRun(
+            airflow.api,
+            dag,
+            airflow.api.call("POST", f"/dags/{dag}/dagRuns", {"logical_date": moment, **given})["dag_run_id"],
+        )
+        assert run.wait() == "success"
+        assert ("Backfill of shop: it loads the window" if given else "Ordinary run of shop") in run.log("preflight")
+        assert shop.column() == ([2] if given else [1, 2, 3])
 
 
 def test_a_timeout_is_recorded_as_failed(airflow):
@@ -111,7 +203,7 @@ def test_a_timeout_is_recorded_as_failed(airflow):
     run = airflow.api.trigger(airflow.deploy(shop))
 
     assert run.wait() == "failed"
-    assert (run.states()["extract"], run.states()["ledger"]) == ("failed", "success")
+    assert (run.states()["extract"], run.states()["ledger"]) == ("failed", "failed")
     [(status, reason)] = shop.runs("status, error_summary")
     assert status == "failed" and "Timeout" in reason
     assert shop.column() == []
@@ -125,8 +217,8 @@ def test_a_run_marked_failed_by_hand_is_recorded_as_failed(airflow):
 
     run.mark("failed")
 
-    run.wait()  # Airflow works the state out afresh after a teardown, and calls a skipped `load` a success
-    assert [run.states()[task] for task in ("extract", "load", "ledger")] == ["failed", "skipped", "success"]
+    assert run.wait() == "failed"
+    assert [run.states()[task] for task in ("extract", "load", "ledger")] == ["failed", "skipped", "failed"]
     assert (shop.column(), shop.runs()) == ([], ["failed"])
 
 

@@ -107,9 +107,9 @@ class DagRun:
             for entry in self._call("GET", f"/taskInstances/{task}/xcomEntries")["xcom_entries"]
         }
 
-    def clear(self, task):
+    def clear(self, task, downstream=True):
         """Clear a task and those after it, as the UI does."""
-        body = {"dag_run_id": self.run_id, "task_ids": [task], "include_downstream": True}
+        body = {"dag_run_id": self.run_id, "task_ids": [task], "include_downstream": downstream}
         self.api.call(
             "POST", f"/dags/{self.dag_id}/clearTaskInstances", body | {"dry_run": False, "only_failed": False}
         )

@@ -35,6 +35,7 @@ FAB_SETTINGS = {
 # These only make a small machine start sooner, idle less and notice a dead worker earlier.
 _PACE = {
     "AIRFLOW__CORE__PARALLELISM": "4",
+    "AIRFLOW__CORE__DEFAULT_TASK_RETRIES": "0",
     "AIRFLOW__CELERY__SYNC_PARALLELISM": "1",
     "AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES": "1",
     "AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL": "1",

@@ -34,7 +34,8 @@ def test_tables_that_are_read_whole_mirror_their_source(upstream):
 
 
 def test_a_table_that_is_as_it_was_is_not_loaded_again(anywhere, sqlite):
-    sqlite(TABLE, "create table whole (id int, note json, price decimal(4, 2), picture blob)")
+    picture = "text" if anywhere.warehouse.destination == "bigquery" else "blob"  # its emulator keeps bytes as base64
+    sqlite(TABLE, f"create table whole (id int, note json, price decimal(4, 2), picture {picture})")
     sqlite("insert into whole values (1, '[1]', 1.5, x'00'), (1, '[1]', 1.5, x'00'), (null, null, null, null)")
     rows(sqlite, 1)
     sqlite.declare('resources.t = { cursor = "at", lag = "1d" }', shop=anywhere)

@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 from airflow.api_fastapi.app import API_ROOT_PATH, get_auth_manager
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from airflow.configuration import conf
-from fastapi import Depends, FastAPI, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse
+from starlette.exceptions import HTTPException
 
 from dlt_ops_provider.airflow.pages import catalog
 from dlt_ops_provider.airflow.pages.markup import Links
@@ -23,11 +25,12 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
 }
+_NO_PAGE = "There is no page at this address."
 _REFUSALS = {401: "Log in to Airflow to see this page.", 403: "You may not read this DAG."}
 # Tasks reach the API server through the same 40 threads, so destinations that hang must not take them all.
 _reads = asyncio.Semaphore(12)
 
-app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
+app, pages = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(get_user)])
 views = Views(Links(API_ROOT_PATH), Reader(conf.getfloat("dlt_ops", "page_timeout", fallback=10)))
 
 
@@ -40,23 +43,24 @@ _ONE_DAG = [Depends(requires_access_dag("GET")), Depends(_turn)]
 PageNumber = Annotated[int, Query(ge=1, le=1_000_000)]
 
 
-@app.get("/")
+@pages.get("/")
 def overview(user: GetUserDep) -> HTMLResponse:
     readable, dags = get_auth_manager().get_authorized_dag_ids(user=user), catalog.tasks_by_dag()
-    return _html(views.overview([each for name in dags if name in readable for each in dags[name].pipelines]))
+    failing = {name for name, run in catalog.latest_runs().items() if run.has_failed}
+    return _html(views.overview([each for name in dags if name in readable for each in dags[name].pipelines], failing))
 
 
-@app.get("/validation")
+@pages.get("/validation")
 def validation(user: GetUserDep) -> HTMLResponse:
     return _html(views.validation(list(catalog.validations(get_auth_manager().get_authorized_dag_ids(user=user)))))
 
 
-@app.get("/dags/{dag_id}/line", dependencies=_ONE_DAG)
+@pages.get("/dags/{dag_id}/line", dependencies=_ONE_DAG)
 def line(dag_id: str, task: str = "") -> HTMLResponse:
-    return _html(views.line(_pipelines(dag_id, task)[0]))
+    return _html(views.line(_pipelines(dag_id, task)[0], catalog.latest_runs(dag_id).get(dag_id)))
 
 
-@app.get("/dags/{dag_id}", dependencies=_ONE_DAG)
+@pages.get("/dags/{dag_id}", dependencies=_ONE_DAG)
 def detail(
     request: Request,
     dag_id: str,
@@ -65,23 +69,43 @@ def detail(
     dag_run: str = "",
     resource: str = "",
     check: str = "",
+    q: str = "",
+    row: str = "",
     state: Literal["", "held", "replayed"] = "",
     runs_page: PageNumber = 1,
     rows_page: PageNumber = 1,
 ) -> HTMLResponse:
-    rows = Selection(resource=resource or None, check=check or None, replayed=state == "replayed" if state else None)
+    rows = Selection(
+        resource=resource or None,
+        check=check or None,
+        replayed=state == "replayed" if state else None,
+        row_key=row or None,
+        text=q.strip() or None,
+    )
     wanted = Wanted(run or None, (dag_id, dag_run) if dag_run else None, runs_page, rows_page, rows)
     return _html(views.detail(*_pipelines(dag_id, task), wanted, request.query_params))
 
 
+app.include_router(pages)
+
+
 @app.get("/static/{name}")
 def static(name: Literal["pages.css", "pages.js"]) -> FileResponse:
+    """Without a login, so that the page which asks for one has its style."""
     return FileResponse(Path(__file__).with_name("static") / name, headers={"Cache-Control": "no-cache"})
 
 
 @app.exception_handler(HTTPException)
 def refused(request: Request, error: HTTPException) -> HTMLResponse:
-    return _html(views.message(_REFUSALS.get(error.status_code, error.detail)), error.status_code)
+    """Airflow answers an expired token with 401, and one that it cannot read with 403."""
+    needs_login = error.status_code == 401 or (error.status_code == 403 and "token" in error.detail.lower())
+    text = _REFUSALS.get(401 if needs_login else error.status_code, error.detail.replace("Not Found", _NO_PAGE))
+    return _html(views.message(text, needs_login=needs_login), error.status_code)
+
+
+@app.exception_handler(RequestValidationError)
+def malformed(request: Request, error: RequestValidationError) -> HTMLResponse:
+    return _html(views.message(_NO_PAGE), 400)
 
 
 def _pipelines(dag_id: str, task_id: str) -> tuple[Pipeline, list[Pipeline]]:

@@ -4,20 +4,24 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from airflow.models.dag import DagModel
 from airflow.models.dag_version import DagVersion
+from airflow.models.dagrun import DagRun as StoredRun
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import func, select
 
+from dlt_ops_provider.airflow.pages.health import DagRun
 from dlt_ops_provider.airflow.pages.views import Pipeline, Validation
 
-_DAGS_AT_ONCE = 100
+_DAGS_AT_ONCE, _RUNS_TO_SEARCH = 100, 10
+_RECENT = timedelta(days=35)
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,40 @@ def tasks_in(serialized: dict[str, Any]) -> Tasks:
             continue
         if "dlt_resources" in task.get("template_fields", ()) and isinstance(source, str):
             dataset = dataset if isinstance(dataset, str) and "{{" not in dataset else None
-            found.pipelines.append(Pipeline(dag["dag_id"], task["task_id"], Path(root).resolve(), source, dataset))
+            found.pipelines.append(
+                Pipeline(dag["dag_id"], task["task_id"], Path(root), source, dataset, task.get("doc_json"))
+            )
         elif task["task_type"] == "DltValidateOperator":
-            found.validators[task["task_id"]] = Path(root).resolve()
+            found.validators[task["task_id"]] = Path(root)
     return found
+
+
+def latest_runs(dag_id: str | None = None) -> dict[str, DagRun]:
+    """By DAG, among its last few runs."""
+    newest_first = func.row_number().over(partition_by=StoredRun.dag_id, order_by=StoredRun.id.desc()).label("place")
+    ended = select(StoredRun.id, newest_first).where(
+        StoredRun.state.in_(("success", "failed")), StoredRun.run_type != "backfill"
+    )
+    recent = (
+        ended.where(StoredRun.dag_id == dag_id)
+        if dag_id
+        else ended.where(StoredRun.end_date > datetime.now(UTC) - _RECENT)
+    ).subquery()
+    columns = (
+        StoredRun.dag_id,
+        StoredRun.run_id,
+        StoredRun.start_date,
+        StoredRun.run_after,
+        StoredRun.state,
+        StoredRun.conf,
+    )
+    query = select(*columns).join(recent, recent.c.id == StoredRun.id).where(recent.c.place <= _RUNS_TO_SEARCH)
+    with create_session(scoped=False) as session:
+        return {
+            row.dag_id: DagRun(row.run_id, row.start_date or row.run_after, row.state == "failed")
+            for row in session.execute(query.order_by(StoredRun.id))
+            if not any(map((row.conf or {}).get, ("start", "end", "replay")))
+        }
 
 
 def validations(readable: Collection[str]) -> Iterator[Validation]:

@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dlt_ops_provider.airflow.pages import DAG_TAB, NAME, queries
+from dlt_ops_provider.airflow.pages.health import aware
 from dlt_ops_provider.store.ledger import RunRow
 
 _LONGEST_VALUE = 500
@@ -40,7 +41,9 @@ class Bar(NamedTuple):
 
 
 def render(template: str, links: Links, **values: object) -> str:
-    text = _TEMPLATES.get_template(f"{template}.html").render({"links": links, "problem": None, **values})
+    text = _TEMPLATES.get_template(f"{template}.html").render(
+        {"links": links, "problem": None, "is_busy": False, **values}
+    )
     return text.encode(errors="backslashreplace").decode()  # a row may hold a lone surrogate
 
 
@@ -58,10 +61,6 @@ def _rows(run: RunRow) -> int:
     return (run.records_loaded or 0) + (run.records_rejected or 0)
 
 
-def _aware(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
 def _span(length: timedelta) -> str:
     seconds = length.total_seconds()
     return next((f"{seconds // size:.0f} {unit}" for unit, size in _UNITS if seconds >= size), "0 s")
@@ -75,12 +74,11 @@ def _value(value: object) -> str:
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals.update(DAG_TAB=DAG_TAB, bars=bars, queries=queries)
+_TEMPLATES.globals.update(DAG_TAB=DAG_TAB, NAME=NAME, bars=bars, queries=queries)
 _TEMPLATES.filters.update(
     number=lambda count: "\N{EN DASH}" if count is None else f"{count:,}",
-    utc=lambda moment: f"{_aware(moment):%Y-%m-%d %H:%M:%S}",
-    ago=lambda moment: f"{_span(datetime.now(UTC) - _aware(moment))} ago",
-    aware=_aware,
+    utc=lambda moment: f"{aware(moment):%Y-%m-%d %H:%M:%S}",
+    ago=lambda moment: f"{_span(datetime.now(UTC) - aware(moment))} ago",
     rows=_rows,
     span=_span,
     value=_value,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from dlt_ops_provider.checks.masking import Mask
 from dlt_ops_provider.destinations.capability import adapter_type
 from dlt_ops_provider.errors import DestinationBusyError, DestinationCapabilityError
 from dlt_ops_provider.project import Project, redaction
@@ -16,6 +17,7 @@ from dlt_ops_provider.store.quarantine import QuarantinedRow, Selection
 T = TypeVar("T")
 
 RUNS_IN_TREND, RUNS_IN_CHART, RUNS_ON_PAGE, ROWS_ON_PAGE = 14, 40, 5, 25
+_MOST_TO_SIFT = 2000
 _LOCK_TIMEOUT = timedelta(seconds=2)
 _OUTCOMES = ("fail", "waiting", "quarantine", "warn", "changed", "accepted", "skipped", "pass")
 
@@ -28,6 +30,9 @@ class Summary:
     """Newest first."""
     fresh_at: datetime | None
     """When a run that follows the cursor last completed."""
+    ordinary: RunRow | None
+    """The latest such run that has ended, or else the one that is running."""
+    held: int
 
 
 @dataclass(frozen=True)
@@ -77,31 +82,42 @@ def read(
                 with target.connected():
                     return query(Store(target.adapter, ctx.source))
             except DestinationBusyError:
-                raise DestinationBusyError("the destination is busy, most likely with a load; try again") from None
+                raise DestinationBusyError("the destination is busy, most likely with a load") from None
 
 
 def summary(store: Store) -> Summary:
     runs = _runs(store, RUNS_IN_TREND)
-    return Summary(runs, store.ledger.fresh_at() if runs else None)
+    ordinary = [run for run in runs if run.is_ordinary]
+    if runs and not ordinary and (earlier := store.ledger.latest_ordinary()):
+        ordinary = [earlier.as_seen()]
+    latest = next((run for run in ordinary if run.status != "running"), next(iter(ordinary), None))
+    held = store.quarantine.count_rows(Selection(replayed=False))
+    return Summary(runs, store.ledger.fresh_at() if runs else None, latest, held)
 
 
-def detail(wanted: Wanted, store: Store) -> Detail:
+def detail(wanted: Wanted, mask: Mask, store: Store) -> Detail:
     if wanted.run_id:
-        runs = _runs(store, 1, run_id=wanted.run_id)
+        runs = [run.as_seen() for run in store.ledger.starting_with(wanted.run_id)]
+        runs = runs if len(runs) == 1 else []
     elif wanted.dag_run:
         runs = _runs(store, RUNS_IN_CHART, airflow_dag_id=wanted.dag_run[0], airflow_run_id=wanted.dag_run[1])
     else:
         runs = _runs(store, max(RUNS_IN_CHART, wanted.runs_page * RUNS_ON_PAGE + 1))
     found = Detail(runs)
-    if not runs:
+    if wanted.one_run and not runs:
         return found
-    found.checked = runs[0] if wanted.one_run else next((run for run in runs if run.status != "running"), runs[0])
-    found.checks = sorted(store.ledger.checks(found.checked.run_id), key=_worst_first)
+    if runs:
+        found.checked = runs[0] if wanted.one_run else next((run for run in runs if run.status != "running"), runs[0])
+        found.checks = sorted(store.ledger.checks(found.checked.run_id), key=_worst_first)
     held, scope = store.quarantine, runs[0].run_id if wanted.one_run else None
-    if held.count(Selection(run_id=scope)):
-        selection = replace(wanted.rows, run_id=scope)
-        found.kinds, found.matching = held.kinds(Selection(run_id=scope)), held.count(selection)
-        found.rows = held.page(selection, ROWS_ON_PAGE, (wanted.rows_page - 1) * ROWS_ON_PAGE)
+    if kinds := held.kinds(Selection(run_id=scope)):
+        selection, offset = replace(wanted.rows, run_id=scope), (wanted.rows_page - 1) * ROWS_ON_PAGE
+        found.kinds = kinds
+        if selection.text and mask:
+            rows = [row for row in held.page(selection, _MOST_TO_SIFT) if mask.shows(row, selection.text)]
+            found.matching, found.rows = len(rows), rows[offset : offset + ROWS_ON_PAGE]
+        else:
+            found.matching, found.rows = held.count_rows(selection), held.page(selection, ROWS_ON_PAGE, offset)
     return found
 
 

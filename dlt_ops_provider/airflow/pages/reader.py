@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TypeVar
 
-from dlt_ops_provider.errors import DestinationError, DltOpsError
+from dlt_ops_provider.errors import DestinationBusyError, DestinationError, DltOpsError
 from dlt_ops_provider.project.redaction import redact
 
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class Reader:
     def call(self, function: Callable[[], T]) -> T:
         """The result of a function that pickles. Whatever goes wrong is a `DestinationError` without secrets."""
         ours, theirs = socket.socketpair()
+        is_busy = False
         with ours, ours.makefile("rb") as replies:
             ours.settimeout(_START_SECONDS + self.seconds)
             try:
@@ -48,13 +49,13 @@ class Reader:
                     socket.send_fds(self._control(), [b"."], [theirs.fileno()])
                 ours.sendall(pickle.dumps((self.seconds, function)))
                 result: T
-                result, error = pickle.load(replies)
+                result, error, is_busy = pickle.load(replies)
             except (EOFError, pickle.UnpicklingError):
                 error = f"the destination did not answer within {self.seconds:g} s"
             except OSError as cause:
                 error = f"the process that reads destinations failed ({cause}); see the API server's log"
         if error:
-            raise DestinationError(error)
+            raise (DestinationBusyError if is_busy else DestinationError)(error)
         return result
 
     def close(self) -> None:
@@ -94,11 +95,12 @@ def _serve(control: socket.socket) -> None:
 def _answer(caller: socket.socket) -> None:
     seconds, function = pickle.load(caller.makefile("rb"))
     signal.setitimer(signal.ITIMER_REAL, seconds)  # unhandled, its signal ends the process even inside a driver
-    reply: tuple[object, str | None]
+    reply: tuple[object, str | None, bool]
     try:
-        reply = function(), None
+        reply = function(), None, False
     except Exception as error:
-        reply = None, redact(str(error) if isinstance(error, DltOpsError) else f"{type(error).__name__}: {error}")
+        said = str(error) if isinstance(error, DltOpsError) else f"{type(error).__name__}: {error}"
+        reply = None, redact(said), isinstance(error, DestinationBusyError)
     caller.sendall(pickle.dumps(reply))
 
 

@@ -1,19 +1,24 @@
 """Each page as text, from what it is given. Who may see it is the app's business."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from dlt_ops_provider.airflow.pages import queries
+from dlt_ops_provider.airflow.pages.health import DagRun, is_stale, unrecorded_failure
 from dlt_ops_provider.airflow.pages.markup import Links, render
 from dlt_ops_provider.airflow.pages.reader import Reader
 from dlt_ops_provider.checks.masking import Mask
-from dlt_ops_provider.errors import ConfigError, DltOpsError
+from dlt_ops_provider.errors import ConfigError, DestinationBusyError, DltOpsError
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project, Source
+from dlt_ops_provider.project.digest import project_from
+from dlt_ops_provider.project.project import CONFIG_FILE
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.sources import secrets
 from dlt_ops_provider.store import Store
@@ -30,6 +35,8 @@ class Pipeline:
     root: Path
     source: str
     dataset: str | None = None
+    digest: str | None = field(default=None, compare=False)
+    """What its DAG carries of the project."""
 
 
 @dataclass(frozen=True)
@@ -64,20 +71,24 @@ class Views:
     links: Links
     reader: Reader
 
-    def overview(self, pipelines: Sequence[Pipeline]) -> str:
-        """Names only. The browser asks for each line by itself, so a slow destination holds up no other."""
-        return render("overview", self.links, pipelines=pipelines)
+    def overview(self, pipelines: Sequence[Pipeline], failing: Collection[str] = ()) -> str:
+        """Names only, first those of the `failing` DAGs. The browser asks for each line, so none holds up another."""
+        ordered = sorted(pipelines, key=lambda each: (each.dag_id not in failing, each.source))
+        return render("overview", self.links, pipelines=ordered, failing=failing)
 
-    def line(self, pipeline: Pipeline) -> str:
+    def line(self, pipeline: Pipeline, dag_run: DagRun | None = None) -> str:
         """The cells of a source's line in the overview."""
+        page = partial(render, "line", self.links, pipeline=pipeline)
         try:
-            project, source = _load(pipeline)
-            summary = self._read(project, source, pipeline, queries.summary)
+            with _loaded(pipeline) as (project, source):
+                summary = self._read(project, source, pipeline, queries.summary)
         except DltOpsError as error:
-            return render("line", self.links, pipeline=pipeline, problem=redact(str(error)))
-        stale_before = datetime.now(UTC) - timedelta(days=project.settings.staleness_days)
-        mask = Mask(project, source)
-        return render("line", self.links, pipeline=pipeline, summary=summary, stale_before=stale_before, mask=mask)
+            return page(**_problem(error), failure=unrecorded_failure(dag_run, [], None))
+        failure = unrecorded_failure(dag_run, summary.runs if summary else [], summary.ordinary if summary else None)
+        stale = bool(
+            summary and summary.fresh_at and is_stale(source, summary.fresh_at, project.settings.staleness_days)
+        )
+        return page(summary=summary, failure=failure, stale=stale, mask=Mask(project, source))
 
     def detail(
         self, pipeline: Pipeline, siblings: Sequence[Pipeline], wanted: queries.Wanted, asked: Mapping[str, str]
@@ -85,17 +96,18 @@ class Views:
         """A source's page or a run's. `asked` is the query string, which its links and forms keep."""
         page = partial(render, "detail", self.links, pipeline=pipeline, siblings=siblings, wanted=wanted, asked=asked)
         try:
-            project, source = _load(pipeline)
-            found = self._read(project, source, pipeline, partial(queries.detail, wanted))
+            with _loaded(pipeline) as (project, source):
+                mask = Mask(project, source)
+                found = self._read(project, source, pipeline, partial(queries.detail, wanted, mask))
         except DltOpsError as error:
-            return page(problem=redact(str(error)))
-        return page(source=source, found=found, mask=Mask(project, source))
+            return page(**_problem(error))
+        return page(source=source, found=found, mask=mask)
 
     def validation(self, validations: Sequence[Validation]) -> str:
         return render("validation", self.links, validations=validations)
 
-    def message(self, text: str) -> str:
-        return render("message", self.links, text=text)
+    def message(self, text: str, *, needs_login: bool = False) -> str:
+        return render("message", self.links, text=text, needs_login=needs_login)
 
     def _read(self, project: Project, source: Source, pipeline: Pipeline, query: Callable[[Store], T]) -> T | None:
         # Fetched here, as only the API server's own process can reach Airflow's Connections.
@@ -105,13 +117,19 @@ class Views:
         return self.reader.call(partial(queries.read, project, source.name, pipeline.dataset, values, query))
 
 
-def _load(pipeline: Pipeline) -> tuple[Project, Source]:
-    try:
-        project = Project.load(pipeline.root)
-    except ConfigError as error:
-        if isinstance(error.__context__, OSError):
-            raise ConfigError(
-                f"the API server cannot read the project's folder, {pipeline.root}; give it a copy at that path"
-            ) from None
-        raise
-    return project, project.source(pipeline.source)
+def _problem(error: DltOpsError) -> dict[str, Any]:
+    return {"problem": redact(str(error)), "is_busy": isinstance(error, DestinationBusyError)}
+
+
+@contextmanager
+def _loaded(pipeline: Pipeline) -> Iterator[tuple[Project, Source]]:
+    """From the project's folder, which may have `secrets.toml` too, or else from what the DAG carries."""
+    if os.access(pipeline.root / CONFIG_FILE, os.R_OK):
+        yield (project := Project.load(pipeline.root)), project.source(pipeline.source)
+    elif pipeline.digest:
+        with project_from(pipeline.digest) as project:
+            yield project, project.source(pipeline.source)
+    else:
+        raise ConfigError(
+            f"the API server cannot read the project's folder, {pipeline.root}; give it a copy at that path"
+        )

@@ -12,6 +12,7 @@ from pathlib import Path
 import duckdb
 import pytest
 
+from dlt_ops_provider.airflow.pages.health import DagRun
 from dlt_ops_provider.airflow.pages.markup import Links
 from dlt_ops_provider.airflow.pages.queries import Wanted
 from dlt_ops_provider.airflow.pages.reader import Reader
@@ -63,7 +64,45 @@ def test_quarantined_rows_are_filtered_paged_and_marked_as_replayed(anywhere):
     assert sorted(map(int, re.findall(r"id: (-?\d+)", one + two))) == [*range(-39, -9), 2]
     assert "1 to 1 of 1" in replayed and re.search(r"orders replayed .* ago", replayed)
     assert "1 to 25 of 30" in of_run and "quarantine positive id orders quarantine 31 30" in of_run
-    assert re.match(r"completed .* ago .* ago 1 1 ", line)
+    assert re.match(r"completed .* ago .* ago 1 1 30 ", line)
+
+
+def test_a_row_that_several_runs_rejected_is_one_row_and_alerts_once(views, shop, caplog):
+    checks = 'on_failure = "quarantine"\ncolumns.id.max = 0\ncolumns.note.max_length = 3'
+    shop.source(checks=checks, config='sensitive_columns = ["pin"]')
+    first = shop.run([{"id": 1, "note": "a  b", "pin": "4711"}, {"id": 0, "note": "too long", "pin": "1"}])
+    shop.run()
+    shop.run([{"id": 0, "note": "ok", "pin": "1"}])
+
+    assert caplog.text.count("row(s) quarantined") == 1
+    assert re.search(r"1 to 2 of 2 .* first 20", text(page(views, shop)))
+    assert json.loads(shop.cli("quarantine", "list", "-s", "shop", "--json").output)["total"] == 2
+    assert "1 to 1 of 1" in text(page(views, shop, rows=Selection(check="max")))
+    assert "1 to 1 of 1" in text(page(views, shop, rows=Selection(text="A  B")))
+    assert "No rows match" in text(page(views, shop, rows=Selection(text="4711")))
+    assert "This run quarantined no rows" in text(page(views, shop, run_id=shop.runs("run_id")[-1]))
+    assert "row id=1, note='a  b', pin=***" in html.unescape(page(views, shop, run_id=first.run_id[:12]))
+    shop.query("delete from _dlt_ops_runs")
+    assert "1 to 2 of 2" in text(page(views, shop))
+
+
+def test_health_is_that_of_the_latest_ordinary_run_and_stale_follows_the_schedule(views, shop):
+    def line(dag_run=None):
+        return text(views.line(pipeline(shop), dag_run))
+
+    shop.source(checks="min_rows_per_load = 1", schedule="@hourly")
+    shop.run({"id": 1})
+    outage = DagRun("scheduled", datetime.now(UTC), has_failed=True)
+    assert (line()[:9], line(outage)[:6], "stale" in line()) == ("completed", "failed", False)
+    shop.run()
+    assert line(outage).startswith("completed")
+    with pytest.raises(AssertionFailedError):
+        shop.run([])
+    shop.run(trigger="replay")
+    shop.query("update _dlt_ops_runs set completed_at = completed_at - interval '2 hours'")
+    assert (line()[:6], "stale" in line()) == ("failed", True)
+    shop.configure(schedule="@weekly")
+    assert "stale" not in line()
 
 
 def test_stored_text_never_becomes_markup(views, shop):

@@ -1,0 +1,27 @@
+"""A finished run's figures, through Airflow's own metrics, so StatsD and OpenTelemetry get them as they are set up."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from airflow.sdk.observability import stats
+
+from dlt_ops_provider.stages.record import Run
+
+
+def send(run: Run) -> None:
+    """The source is in each name, as plain StatsD has no tags."""
+    prefix, tags, now = f"dlt_ops.{run.source}", {"source": run.source, "trigger": run.trigger}, datetime.now(UTC)
+    outcomes = Counter(each.outcome for each in run.results)
+    rows = {"rows_loaded": run.rows, "rows_rejected": run.rejected, "rows_skipped": run.skipped}
+    counts = {
+        "runs_completed": not run.failure,
+        "runs_failed": bool(run.failure),
+        **{name: count * run.landed for name, count in rows.items()},
+        "checks_failed": outcomes["fail"],
+        "checks_warned": outcomes["warn"],
+    }
+    for name, count in counts.items():
+        stats.incr(f"{prefix}.{name}", count=int(count), tags=tags)
+    stats.timing(f"{prefix}.duration", now - run.started_at, tags=tags)
+    if not (run.failure or run.window or run.is_replay):
+        stats.gauge(f"{prefix}.fresh_as_of", int(now.timestamp()), tags={"source": run.source})

@@ -1,0 +1,57 @@
+"""What the pages need of a project, as JSON that travels in the serialized DAG. It holds no secret."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from dlt_ops_provider.project.problems import Problem
+from dlt_ops_provider.project.project import CONFIG_FILE, Project, Source
+
+_OF_A_SOURCE = {"schedule", "timezone", "destination_conn", "sensitive_columns"}
+_OF_A_DESTINATION = (
+    "destination_type", "location", "project_id", "host", "port", "database", "username", "naming_convention",
+    "enable_dataset_name_normalization", "credentials",
+)  # fmt: skip
+
+
+def digest_of(project: Project, source: Source) -> str:
+    settings = source.settings.model_dump(include=_OF_A_SOURCE, exclude_defaults=True)
+    settings |= {"destination": source.destination, "dataset": source.dataset}
+    shared = project.settings.model_dump(
+        include={"sensitive_columns", "staleness_days", "plugins"}, exclude_defaults=True
+    )
+    config = {
+        "dlt_ops": shared,
+        "sources": {source.name: {"dlt_ops": {key: value for key, value in settings.items() if value}}},
+        "destination": {source.destination or "": _public(project.destinations.get(source.destination or ""))},
+    }
+    is_sound = not (project.problems or source.problems)
+    return json.dumps({"config": config, "data_folder": str(project.data_folder), "is_sound": is_sound}, sort_keys=True)
+
+
+@contextmanager
+def project_from(digest: str) -> Iterator[Project]:
+    """A project with that one source, and no code."""
+    import tomlkit
+
+    given = json.loads(digest)
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder) / CONFIG_FILE).parent.mkdir()
+        file.write_text(tomlkit.dumps(given["config"]), encoding="utf-8")
+        project = Project.load(folder)
+        problems = () if given["is_sound"] else (Problem(("dlt_ops",), "the project's config has a mistake"),)
+        yield replace(project, data_folder=Path(given["data_folder"]), problems=project.problems + problems)
+
+
+def _public(section: Any) -> dict[str, Any]:
+    kept = {key: section[key] for key in _OF_A_DESTINATION if isinstance(section, dict) and key in section}
+    if isinstance(credentials := kept.pop("credentials", None), dict):
+        kept["credentials"] = _public(credentials)
+    elif isinstance(credentials, str) and not (set("@{=?") & set(credentials) or urlsplit(credentials).netloc):
+        kept["credentials"] = credentials  # the path of a file
+    return {key: value for key, value in kept.items() if isinstance(value, str | int | dict)}
