@@ -333,7 +333,7 @@ class DltLedgerOperator(DltStageOperator):
             with redaction.masking_output():
                 run = self._run_stage(context, run)
         except (Exception, AirflowTaskTimeout) as error:
-            if task_instance.try_number <= (task_instance.max_tries or 0):
+            if max(task_instance.try_number, 1) <= (task_instance.max_tries or 0):
                 raise
             self.log.error("The ledger could not record run %s: %s", run.run_id, error)
         self._hand_on(context, run)

@@ -181,7 +181,8 @@ class Engine:
             change, rows, sample = found.get(column, (breach.change, 0, breach.quote))
             found[column] = join(change, breach.change), rows + self._report.changes[key], sample
         for change, rows, sample in found.values():
-            if self.sensitive.shorten(change.label) == change.label:  # or its very name could be a value
+            # The name of a new field inside a sensitive one can be a value itself.
+            if change.kind != Kind.NEW_COLUMN or self.sensitive.shorten(change.label) == change.label:
                 yield change_finding(self.resource, change, rows, sample, self.sensitive, is_applied=False)
 
     def _count(self, tally: _Tally, position: int, found: Sequence[Violation | str], verdict: Verdict) -> None:

@@ -175,6 +175,8 @@ class DestinationAdapter(ABC):
             value = f"CAST({column} AS {kind})"
             if change.was["data_type"] == "date" and change.to["data_type"] == "timestamp":
                 value = f"CAST({column} AS TIMESTAMP)" + " AT TIME ZONE 'UTC'" * change.to.get("timezone", True)
+            elif change.was["data_type"] == "timestamp" and change.was.get("timezone", True) and change.respells:
+                value = f"CAST({column} AT TIME ZONE 'UTC' AS {kind}) || '+00'"
             statements.append(f"ALTER TABLE {self.stored_table(table)} ALTER COLUMN {column} TYPE {kind} USING {value}")
         return statements
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from dlt.destinations.exceptions import DatabaseException, DestinationConnection
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.live import from_information_schema, names_in_information_schema, views_reading
-from dlt_ops_provider.errors import DestinationBusyError
+from dlt_ops_provider.errors import DestinationBusyError, SchemaError
+from dlt_ops_provider.tables.changes import Change
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,15 @@ class DuckDBAdapter(DestinationAdapter):
     def views_on(self, table: str, column: str | None = None) -> list[str]:
         query = "SELECT schema_name, view_name, sql FROM duckdb_views() WHERE NOT internal"
         return views_reading(self.execute(query), self.client.sql_client.dataset_name, table, "duckdb")
+
+    def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
+        query = "SELECT index_name FROM duckdb_indexes() WHERE schema_name = %s AND table_name = %s"
+        if indexes := [name for (name,) in self.execute(query, self.client.sql_client.dataset_name, table)]:
+            raise SchemaError(
+                f"column {changes[0].label} cannot change its type while its table has the index(es) "
+                f"{', '.join(indexes)}. Nothing was changed. Drop them, try again, and create them anew"
+            )
+        return super().retyping(table, changes)
 
     def is_refusal(self, error: BaseException) -> bool:
         return type(error).__module__.lstrip("_") == "duckdb" and "Transaction" not in type(error).__name__

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ from dlt_ops_provider.rows.package import Package
 from dlt_ops_provider.rows.step import RowStep
 from dlt_ops_provider.rows.versions import superseded
 from dlt_ops_provider.rows.write import TableWriter
+from dlt_ops_provider.tables.changes import RESPELT
 from dlt_ops_provider.tables.declared import column_of
 from dlt_ops_provider.tables.load import Reach, TableLoad, take_off
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -87,6 +89,8 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
                 written[name] = 0
     for name, rows in written.items():
         table = schema.tables[name]
+        if reach.is_refresh or table.get("write_disposition") == "replace":
+            cast(Any, table).pop(RESPELT, None)
         cursor = reach.cursor_path and column_of(schema, table, reach.cursor_path)
         yield TableLoad(
             table=name,
@@ -94,6 +98,7 @@ def _loads_of(package: Package, step: RowStep, reach: Reach) -> Iterator[TableLo
             reach=reach,
             cursor=cursor if table["columns"].get(cursor or "", {}).get("data_type") else None,
             rows=rows,
+            has_only_markers=0 < judge.passed == judge.markers,
             swaps=reach.is_refresh and not WriteMode.of(table).keeps_history,
             is_top_level=name in judge.tables or not rows,
             columnar=name in judge.tables and judge.tables[name].columnar,
@@ -104,7 +109,9 @@ def _describe_gaps(step: RowStep, load: TableLoad, writer: TableWriter, cut_shor
     """Say on `load` whether it lacks rows that it would delete."""
     mode, gaps, reach = WriteMode.of(writer.layout.table), step.judge.gaps, load.reach
     if load.swaps:
-        load.incomplete = gaps.has_held
+        load.incomplete = gaps.has_held or any(
+            each.limit and each.limit.exhausted for each in parent_chain(step.resource)
+        )
         return
     follows_cursor = reach.has_started and mode.deletes == "table" and mode.strategy and not mode.destination_scope
     limits = (each.limit for each in parent_chain(step.resource) if mode.strategy)  # a replace takes a sample as it is

@@ -103,7 +103,7 @@ class Judge:
         """Rows by table, for the tables that stand by themselves."""
         self.tables: dict[str, Destined] = {}
         """The top-level ones."""
-        self.passed = self.rejected = self.lost_nul = 0
+        self.passed = self.rejected = self.lost_nul = self.markers = 0
         self.held_rows: Callable[[str | None, WriteMode], HeldRows | None] = lambda table, mode: None
         """Those that were bound for a table, by its name as the resource gives it."""
         self.has_row_hints = False
@@ -175,6 +175,7 @@ class Judge:
             given, typed = (_among(batch, landing) for batch in (arrival.given, arrival.typed))
             held_rows.land(given, typed, as_of=arrival.held_by, is_history=self.is_history)
         self.passed += int(keep.sum())
+        self.markers += int(keep[list(markers)].sum())
         self.show_progress()
         return Outcome(verdict.batch, held, discarded)
 

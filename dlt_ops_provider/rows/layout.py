@@ -23,6 +23,9 @@ MOST_NESTED_TABLES = 300
 ALSO = "x-dlt-ops-also"
 """On the hint for a union: the type that dlt gives it, which a table that exists may keep."""
 
+_LONG_DECIMAL: Type = {"data_type": "decimal", "precision": 38, "scale": 18}
+"""For floats beside integers that a float would round."""
+
 LiveColumns = Callable[[str], TTableSchemaColumns]
 """The columns that the destination has now for a table; none if it has no such table."""
 Largest = Callable[[str, str], int | Decimal]
@@ -217,17 +220,21 @@ class Layout:
         if hint["data_type"] == now["data_type"] and hint.get("precision") is None:
             return None
         wider = widened(now, type_of_column(hint), self.layouts.storage.capabilities)
-        return wider if wider and wider != now and self.can_widen(name, wider) else None
+        candidates = [wider, *[_LONG_DECIMAL] * (now["data_type"] == "bigint")] if wider and wider != now else []
+        return next((each for each in candidates if self.can_widen(name, each)), None)
 
     def _refuse_retyping(self, name: str, hint: TColumnSchema, reviewed: Collection[str]) -> None:
         stored = self.columns.get(name, {}).get("data_type")
         wanted = {hint.get("data_type"), cast(Any, hint).get(ALSO)} - {None}
+        if (stored, hint.get("data_type")) == ("decimal", "double"):
+            return  # a value that it does not hold is a breach
         if "text" in wanted and self.layouts.storage.alters:
             return  # the values that do not fit say so, and the change waits for `schema accept`
         if wanted and self._remembered.get(name) and not wanted & {stored, self._remembered[name]}:
             raise SchemaError(
                 f"{'the model' if name in reviewed else 'a hint'} makes column {name!r} {hint['data_type']}, but table "
-                f"{self.name!r} has it as {stored}. Alter the column in the destination, or give the field a new name"
+                f"{self.name!r} has it as {stored}. Give the field a new name; or declare it as text, which "
+                "`schema accept` can then make it; or alter the column in the destination"
             )
 
 

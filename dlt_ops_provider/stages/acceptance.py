@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from dlt.common.schema import Schema, utils
 
@@ -12,7 +12,7 @@ from dlt_ops_provider.dlt_bridge.clients import store_schema
 from dlt_ops_provider.rows.layout import Layout, Layouts, forget_missing
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.ledger import CheckRow
-from dlt_ops_provider.tables.changes import Change, Kind, type_of_column
+from dlt_ops_provider.tables.changes import RESPELT, Change, Kind, type_of_column
 from dlt_ops_provider.tables.names import FIELD
 from dlt_ops_provider.tables.types import holds
 
@@ -64,6 +64,8 @@ class Acceptance:
         adapter, changes = self._store.adapter, [each.change for each in agreed if each.change]
         for change in changes:
             layout, name = self._layouts[change.table], change.column or ""
+            if change.respells:
+                cast(Any, utils.get_root_table(self._schema.tables, change.table)).setdefault(RESPELT, []).append(name)
             if change.kind == Kind.NULLABLE:
                 layout.columns[name]["nullable"] = True
             else:

@@ -151,7 +151,8 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         log.warning("%s row(s) stay held: %s", f"{count:,}", reason)
     log.info("Extracted %s rows as load %s", f"{run.extracted:,}", run.load_id)
     interrupted = [each for each in checkpoints.interruptions if each[0] not in isolated]
-    interruption = _interruption(ctx, interrupted, run.rows)
+    saved = sum(run.rows_by_resource.get(name, 0) for name, _, _ in interrupted)
+    interruption = _interruption(ctx, interrupted, saved if isolates else run.rows)
     if interruption and isolates and len(run.rows_by_resource) > 1:  # the others' tables are whole
         return run.replace(isolated=isolated | {name: interruption for name, _, _ in interrupted})
     return run.replace(interruption=interruption)

@@ -143,8 +143,9 @@ class Run(BaseModel):
     @property
     def isolation_summary(self) -> str:
         others = [name for name in self.rows_by_resource if name not in self.isolated]
+        rows = sum(map(self.rows_by_resource.__getitem__, others))
         verb = "would load" if self.dry else "loaded"
-        head = f"{', '.join(self.isolated)} failed; the other {len(others)} resource(s) {verb} {self.rows:,} row(s)"
+        head = f"{', '.join(self.isolated)} failed; the other {len(others)} resource(s) {verb} {rows:,} row(s)"
         return "\n".join([head, *dict.fromkeys(self.isolated.values())])
 
     def replace(self, **changes: Any) -> Self:

@@ -28,15 +28,21 @@ def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[T
         for name, load in replacing.items():
             checks = (each.check for each in plan.resources.get(load.resource, ()))
             may_be_empty = any(isinstance(check, MinRows) and check.value == 0 for check in checks)
+            mode, has_rows = WriteMode.of(schema.tables[name]), counts.get(name, True) and not load.has_only_markers
             way = "a full refresh" if load.swaps else "replace"
             if other := adapter and other_source_in(adapter, name, schema.name):
                 violation = (
                     f"table {name!r} holds rows of source {other!r}, which {way} would remove; give this resource "
                     "another table_name or dataset, or drop the table if those rows are not wanted"
                 )
-            elif load.incomplete and WriteMode.of(schema.tables[name]).key:
+            elif load.incomplete and mode.merge_key and not mode.key:
+                violation = (
+                    f"rows of table {name!r} are held, and a full refresh would remove the others of their merge key; "
+                    "mend them first"
+                )
+            elif load.incomplete and mode.key:
                 continue  # the table keeps the rows that this load does not replace
-            elif not (counts.get(name, True) or may_be_empty) and (not adapter or holds_rows(adapter, name)):
+            elif not (has_rows or may_be_empty) and (not adapter or holds_rows(adapter, name)):
                 violation = (
                     f"no row would load, so {way} would empty table {name!r}; "
                     "set min_rows_per_load = 0 if it may be emptied"

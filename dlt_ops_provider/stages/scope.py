@@ -12,12 +12,13 @@ from dlt.extract import DltSource
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.resources import key_of
-from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.errors import ConfigError, SchemaError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.rows import windows
 from dlt_ops_provider.rows.cursor import FAR_AHEAD, Bounds
 from dlt_ops_provider.rows.windows import Timeline
 from dlt_ops_provider.stages.record import Run
+from dlt_ops_provider.tables.changes import RESPELT
 from dlt_ops_provider.tables.declared import column_of, declared_table, mode_of, tables_of
 from dlt_ops_provider.tables.load import Reach, TableLoad
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -48,6 +49,8 @@ class Scope:
         self.reaches = {each.name: self._reach(each.name) for each in source.resources.extracted}
         for load, table in self.planned if run.window else ():
             windows.refuse_partial(load.resource, WriteMode.of(table), load.cursor)
+        for load, table in self.planned:
+            self._refuse_respelt(load, WriteMode.of(table))
         if run.requested_range:
             windows.refuse_if_dateless(self._lines, run.requested_range)
 
@@ -84,6 +87,22 @@ class Scope:
                 }
                 feeders[table][name] = None if name in self._unknown and name in incomplete else signature
             source_state.get("resources", {}).get(name, {}).pop(_REPLAYED, None)
+
+    def _refuse_respelt(self, load: TableLoad, mode: WriteMode) -> None:
+        """Rows that are told apart by such a column would land twice, or pass for deleted."""
+        stored: Any = self._schema.tables.get(load.table, {})
+        if not (columns := stored.get(RESPELT)) or self._run.is_refresh or mode.disposition == "replace":
+            return
+        identity = {*mode.key, *mode.merge_key}
+        compares_all = (
+            not identity and load.reach.cursor_path and (load.reach.window or self._lines[load.resource].cursor.lag)
+        )
+        for column in (column for column in columns if column in identity or compares_all):
+            raise SchemaError(
+                f"column {column!r} of table {load.table!r} has become text, and the source may spell its old values "
+                "otherwise, so their rows would land twice. Load the table anew with `pipeline run --full-refresh "
+                f"-r {load.resource}`"
+            )
 
     def _reach(self, name: str) -> Reach:
         run, line = self._run, self._lines.get(name)

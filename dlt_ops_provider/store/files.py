@@ -33,17 +33,17 @@ class FileRecords:
     adapter: DestinationAdapter
     source: str
 
-    def read(self, memory: str) -> dict[str, FileRecord]:
-        """By path."""
+    def read(self, memory: str | None) -> dict[str, FileRecord]:
+        """By path. Without a `memory`, those of whichever the source has had last."""
         if not self.adapter.own_columns(FILES):
             return {}
         adapter, load_id = self.adapter, self.adapter.column("_dlt_load_id")
         rows = adapter.execute(
             f"SELECT {', '.join(map(adapter.column, FileRecord._fields))} FROM {adapter.table(FILES)} "
-            f"WHERE {adapter.column('memory')} = %s "
+            f"WHERE {adapter.column('memory' if memory else 'source_section')} = %s "
             f"AND {load_id} IN (SELECT {adapter.column('load_id')} FROM {adapter.table('_dlt_loads')}) "
             f"ORDER BY {load_id}",
-            memory,
+            memory or self.source,
         )
         return {row[0]: FileRecord(*row) for row in rows}
 

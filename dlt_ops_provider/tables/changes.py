@@ -16,6 +16,8 @@ Type = dict[str, Any]
 """The `TYPE_HINTS` of a dlt column."""
 
 TEXT: Type = {"data_type": "text"}
+RESPELT = "x-dlt-ops-respelt"
+"""On a table: the columns that became text, whose old values the source may spell otherwise, as `2.0` for `2`."""
 _MOST_DIGITS, _USUAL_SCALE, _INTEGER_DIGITS = 38, 9, 19
 
 
@@ -55,6 +57,10 @@ class Change(BaseModel, frozen=True):
     @property
     def retypes(self) -> bool:
         return self.kind in (Kind.WIDER, Kind.INCOMPATIBLE)
+
+    @property
+    def respells(self) -> bool:
+        return self.kind == Kind.INCOMPATIBLE and self.was["data_type"] not in ("bigint", "date")
 
     def joined(self, other: "Change", capabilities: DestinationCapabilitiesContext) -> "Change":
         """One change of a column that serves the rows of both."""

@@ -48,6 +48,8 @@ class TableLoad(BaseModel):
     is_top_level: bool = True
     """False for the table of a list that its hints have given a key."""
     columnar: bool = False
+    has_only_markers: bool = False
+    """Whether each of its rows only says to delete its key."""
     incomplete: bool = False
     """Whether rows are missing that would otherwise be deleted: held, behind the cursor, or not part of a replay."""
     scopes: str | None = None

@@ -9,7 +9,7 @@ import dlt_ops_provider as provider
 from dlt_ops_provider import build_dags
 from tests.harness.dags import states
 
-FAILED_PREFLIGHT = ["failed", "upstream_failed", "upstream_failed", "upstream_failed", "success"]
+FAILED_PREFLIGHT = ["failed", "upstream_failed", "upstream_failed", "upstream_failed", "failed"]
 
 
 def test_two_broken_sources_among_forty_hide_nothing(shop, run_dag):
@@ -44,7 +44,7 @@ def test_a_failed_gate_fails_the_run_and_all_three_results_are_stored(shop, run_
     shop.feed([{"id": "ada@example.com"}] * 2)
     result = run_dag(build_dags(shop.root)["dlt_shop"])
 
-    assert (result.success, states(result)) == (False, ["success", "success", "failed", "upstream_failed", "success"])
+    assert (result.success, states(result)) == (False, ["success", "success", "failed", "upstream_failed", "failed"])
     assert shop.checks() == {
         "required_columns": ("pass", 0),
         "min_rows_per_load": ("warn", None),

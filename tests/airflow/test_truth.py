@@ -39,7 +39,7 @@ def test_a_short_circuit_of_ones_own_is_no_failure(shop, run_dag):
     shop.source()
     with DAG("own") as dag:
         stages = (getattr(provider, f"Dlt{name.title()}Operator")(root=shop.root, source="shop") for name in STAGES)
-        chain(ShortCircuitOperator(task_id="is_due", python_callable=bool), *stages)
+        chain(ShortCircuitOperator(task_id="is_due", python_callable=lambda: False), *stages)
     assert (run_dag(dag).success, shop.warehouse.tables()) == (True, set())
 
 

@@ -64,6 +64,16 @@ def test_values_are_sent_when_asked_for_to_a_url_kept_as_a_secret(shop, webhook,
     assert "duplicate key id='ada@example.com'" in webhook.received[1]["message"]
 
 
+def test_a_long_alert_is_cut_to_what_its_service_takes(shop, webhook, monkeypatch):
+    monkeypatch.setattr("apprise.plugins.custom_json.NotifyJSON.body_maxlen", 300)
+    use(shop, f'include_values = true\nurls = "{webhook.url}"')
+    shop.source()
+    with pytest.raises(SourceError):
+        shop.run(ValueError("long " * 500))
+    [message] = [alert["message"] for alert in webhook.received]
+    assert (len(message) <= 300, message.endswith(f"…\n(run {shop.runs('run_id')[0]})")) == (True, True)
+
+
 def test_a_failing_sink_fails_neither_the_run_nor_the_next_sink(shop, webhook, caplog):
     webhook.status = 500
     use(shop, f'urls = "{webhook.url}"')

@@ -100,6 +100,23 @@ def test_it_empties_no_table_and_keeps_the_row_of_a_held_update(shop):
     assert (shop.column("v"), tables(shop)) == ([1, 2], ([1, 2], [1]))
 
 
+@pytest.mark.parametrize(
+    ("hints", "row", "refusal"),
+    [
+        ("primary_key='id', columns={'gone': {'hard_delete': True}}", {"id": 9, "gone": True}, "would empty"),
+        ("merge_key='id'", {"id": 1, "v": -1}, "would remove the others of their merge key"),
+    ],
+)
+def test_it_is_refused_where_markers_or_held_rows_would_cost_the_table(shop, hints, row, refusal):
+    shop.source(
+        f"write_disposition='merge', {hints}", checks='columns.v = { positive = true, on_failure = "quarantine" }'
+    )
+    shop.run({"id": 1, "v": 1, "gone": False})
+    with pytest.raises(AssertionFailedError, match=refusal):
+        shop.run(row, trigger="refresh")
+    assert shop.column() == [1]
+
+
 def test_clean_names_the_views_on_its_tables(anywhere):
     anywhere.source()
     anywhere.run({"id": 1})

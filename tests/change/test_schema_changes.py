@@ -131,6 +131,18 @@ def test_held_rows_wait_past_later_runs_and_an_incompatible_type_becomes_text(an
     ]
 
 
+def test_a_key_that_becomes_text_in_another_spelling_needs_a_refresh(shop):
+    shop.source("primary_key='id', write_disposition='merge'")
+    shop.run({"id": Decimal(10)})
+    with pytest.raises(AssertionFailedError):
+        shop.run({"id": "10"}, {"id": "A1"})
+    with pytest.raises(SchemaError, match=r"'id' of table 'orders' has become text.*--full-refresh -r orders"):
+        shop.run(accepts=True)
+    shop.run(trigger="refresh")
+    shop.run()
+    assert shop.column() == ["10", "A1"]
+
+
 def test_a_change_that_upstream_has_taken_back_no_longer_waits(shop):
     shop.source(config='sensitive_columns = ["ssn"]')
     shop.run({"id": 1})
@@ -182,6 +194,10 @@ def test_a_view_survives_a_wider_column(shop):
     shop.query("create view report as select id from orders")
     shop.run({"id": 1.5})
     assert shop.column(table="report") == [1, 1.5]
+    shop.run({"n": 1})
+    shop.query("create index by_id on orders (id)")
+    with pytest.raises(SchemaError, match=r"has the index\(es\) by_id"):
+        shop.run({"n": 1.5})
 
 
 @pytest.mark.services

@@ -143,6 +143,7 @@ class Tables:
             is_whole=True,
             feeds=setup.notes,
         )
+        passed = [row for row in passed if not row.gone]
         outcome.loaded, outcome.may_fail = None, outcome.may_fail or not any(row != STOCK for row in passed)
         return outcome
 

@@ -127,6 +127,12 @@ def test_files_are_known_after_a_replace_and_from_a_narrower_folder(shop):
     assert (shop.run().extracted, shop.column(table="shop")) == (0, [1])
 
 
+def test_a_full_refresh_keeps_the_order_in_which_the_files_came(shop):
+    for name, state in (("02.csv", "first"), ("01.csv", "second")):
+        reads(shop, {name: f"id,state\n7,{state}\n"}, config=KEY)
+    assert (shop.run(trigger="refresh").extracted, states(shop), shop.run().extracted) == (2, {7: "second"}, 0)
+
+
 def test_a_drop_under_one_name_can_add_its_rows(shop):
     for text in ("id\n1\n", "id\n2\n"):
         reads(shop, {"today.csv": text}, config='resources.shop.rewritten = "add"')

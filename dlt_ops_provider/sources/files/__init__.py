@@ -95,7 +95,9 @@ class FolderReader(Reader):
         self._memory.records = {path: FileRecord(path, *kept) for path, kept in state.get(_IN_STATE, {}).items()}
         self._memory.changed = set(self._memory.records)
         self._memory.is_lost = bool(loaded) and not (_MEMORY in state or is_format_1 or destination.is_refresh)
-        if destination.store:
+        if destination.store and destination.is_refresh:
+            self._memory.earlier_ranks = {path: each.rank for path, each in destination.store.files.read(None).items()}
+        elif destination.store:
             self._memory.records |= destination.store.files.read(self._kept["memory"])
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:

@@ -1,5 +1,6 @@
 """Tells which files are new, have grown or have been rewritten. It goes by content: a checkout gives a new time."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class FileMemory:
     def __init__(self, records: dict[str, FileRecord], *, resumes: bool) -> None:
         self.records, self._resumes = records, resumes
         self.changed: set[str] = set()
+        self.earlier_ranks: dict[str, int] = {}
+        """By path, in a full refresh, which reads the files as new and in the order that they had."""
         self.is_lost = False
         """Whether the table has rows of files that there is no record of."""
 
@@ -52,8 +55,11 @@ class FileMemory:
                 new.append(file)
         yield from sorted(known, key=lambda each: each.rank)
         first = max((record.rank for record in self.records.values()), default=0) + 1
-        for rank, file in enumerate(sorted(new, key=lambda file: _in_natural_order(file.path)), first):
+        for rank, file in enumerate(sorted(new, key=self._order), first):
             yield Unread(file, f"{folder}/{file.path}", rank, self.is_lost)
+
+    def _order(self, file: SourceFile) -> tuple[float, list[Any]]:
+        return self.earlier_ranks.get(file.path, math.inf), _in_natural_order(file.path)
 
     def note(self, read: Unread, folder: str) -> None:
         file = read.file

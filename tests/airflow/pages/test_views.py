@@ -233,7 +233,9 @@ def test_a_read_that_never_ends_lets_go_of_the_file(views, shop, monkeypatch):
     shop.source()
     shop.run({"id": 1})
     shop.query("drop table _dlt_rejected")
-    endless = "select sum(hash(n))::text as source_section, '' as run_id from range(1e15::bigint) t(n)"
+    endless = (
+        "select sum(hash(n))::text source_section, '' resource_name, '' assertion_type from range(1e15::bigint) t(n)"
+    )
     shop.query(f"create view _dlt_rejected as {endless}")
 
     assert "did not answer within 1 s" in page(views, shop)
