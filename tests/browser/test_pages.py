@@ -148,11 +148,10 @@ def test_every_page_leads_back_to_the_overview(airflow, red_run, page, frame):
 
 def test_a_phone_shows_the_pages_without_scrolling_sideways(airflow, red_run, weather, page):
     page.set_viewport_size({"width": 390, "height": 1200})
-    for name, path in (("phone-overview", ""), ("phone-source", "dags/desk_shop")):
+    for path in ("", "dags/desk_shop"):
         page.goto(f"dlt-ops/{path}")
         expect(page.get_by_text("Reading…")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
-        illustrate(page, name)
     assert page.locator(".value").first.evaluate("cell => getComputedStyle(cell).whiteSpace") == "pre-wrap"
 
 
@@ -226,7 +225,7 @@ def test_a_user_sees_only_the_sources_whose_dag_they_may_read(airflow, red_run, 
         assert page.goto("dlt-ops/dags/desk_shop").status == 200
         for path in ("dlt_weather", "dlt_weather/line", "desk_stock?dag_id=desk_shop", "by_hand?dag_run=any"):
             assert page.goto(f"dlt-ops/dags/{path}").status == 403
-        expect(page.locator("body")).to_have_text("You may not read this DAG.")
+        expect(page.locator(".empty")).to_have_text("You may not read this DAG.")
 
 
 def test_every_route_needs_a_login(airflow, browser):
