@@ -9,7 +9,7 @@ PATH="$PATH:$tools/bin:/usr/sbin"
 
 has() { command -v "$1" >/dev/null; }
 
-# Debian and conda-forge give these packages the same names.
+# By Debian's names. conda-forge has the same, except for MariaDB.
 missing() {
   has redis-server || echo redis-server
   has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || echo postgresql
@@ -25,7 +25,7 @@ from_debian() {
 from_conda_forge() {
   local verb=create
   [ -d "$tools/conda-meta" ] && verb=install
-  has micromamba && micromamba "$verb" --quiet --yes --prefix "$tools" --override-channels --channel conda-forge "$@"
+  has micromamba && micromamba "$verb" --quiet --yes --prefix "$tools" --override-channels --channel conda-forge "${@/mariadb-server/mariadb}"
 }
 
 wanted=$(missing)
