@@ -41,7 +41,8 @@ test-services: .venv/.services
 	scripts/install_servers.sh
 	scripts/install_bigquery_emulator.sh
 	scripts/install_datacontract_cli.sh
-	$(BIN)/pytest -m services -n 2 --dist loadgroup --durations 5
+	scripts/install_providers.sh
+	$(BIN)/pytest -m "services or slow" -n 2 --dist loadgroup --durations 5
 
 test-install: install
 	$(BIN)/pytest -m install

@@ -52,6 +52,10 @@ class SchemaError(DltOpsError):
     quotes_rows = True
 
 
+class OwnershipError(DltOpsError):
+    """A table holds another pipeline's rows."""
+
+
 class BypassError(DltOpsError):
     """dlt went round one of our steps or hooks, so the run's guarantees would not hold."""
 

@@ -15,14 +15,14 @@ from dlt_ops_provider.stages.record import Run
 log = logging.getLogger(__name__)
 
 
-def table_asset(root: str | os.PathLike[str], source: str, table: str) -> Asset:
+def table_asset(root: str | os.PathLike[str], source: str, table: str, *, profile: str | None = None) -> Asset:
     """The Asset of a top-level table, named as in the destination, for another DAG's `schedule`."""
-    return _asset(source, Project.load(root).source(source).dataset, table)
+    return _asset(source, Project.load(root, profile).source(source).dataset, table)
 
 
-def source_asset(root: str | os.PathLike[str], source: str) -> Asset:
+def source_asset(root: str | os.PathLike[str], source: str, *, profile: str | None = None) -> Asset:
     """The Asset that fires after each completed run of a source, with rows or none."""
-    return _asset(source, Project.load(root).source(source).dataset)
+    return _asset(source, Project.load(root, profile).source(source).dataset)
 
 
 def alias_of(source: str) -> AssetAlias:

@@ -27,6 +27,7 @@ from dlt_ops_provider.project.digest import digest_of
 def build_dags(
     root: str | os.PathLike[str],
     *,
+    profile: str | None = None,
     dag_prefix: str = "dlt",
     default_args: Mapping[str, Any] | None = None,
     dag_kwargs: Mapping[str, Any] | None = None,
@@ -35,8 +36,9 @@ def build_dags(
 
     `default_args` and `dag_kwargs` apply to every DAG; a source's own config wins over both. A source whose
     config has mistakes still gets its DAG, tagged `misconfigured`, whose preflight fails with the reason.
+    `profile` is by default that of `DLT_OPS_PROFILE`.
     """
-    project, path = Project.load(root), stable_path(root)
+    project, path = Project.load(root, profile), stable_path(root)
     ids = {re.sub(r"[^\w.-]", "_", f"{dag_prefix}_{name}" if dag_prefix else name): name for name in project.configured}
     # Each task parses this file again, and needs only its own DAG.
     if (running := get_parsing_context().dag_id) in ids:
@@ -76,7 +78,7 @@ def _build(
     }
     # The cursor, not the calendar, says what is new, so one run after a pause covers the gap.
     with DAG(dag_id, **{"catchup": False, "max_active_runs": 1, **dag_kwargs, **_given(dag_args)}) as dag:
-        where: dict[str, Any] = {"root": root, "source": source.name}
+        where: dict[str, Any] = {"root": root, "source": source.name, "profile": project.profile or ""}
         chain(
             DltPreflightOperator(
                 window_start="{{ params.start or '' }}",

@@ -10,9 +10,9 @@ from airflow.sdk.io import has_fs
 from fsspec import AbstractFileSystem
 
 from dlt_ops_provider.airflow import CLEAR_FROM_EXTRACT
-from dlt_ops_provider.airflow.secrets import ConnectionBackend
+from dlt_ops_provider.airflow.secrets import get_connection
 from dlt_ops_provider.errors import ConfigError, SecretError
-from dlt_ops_provider.project.host import Host
+from dlt_ops_provider.project.host import Host, connection_in
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ class AirflowHost(Host):
 
     def storage(self, url: str) -> tuple[AbstractFileSystem, str] | None:
         parts = urlsplit(url)
-        if not parts.username:
+        if not (conn_id := connection_in(url)):
             return super().storage(url)
         try:
             # Given a Connection that does not exist, Airflow's hooks carry on with the machine's own credentials.
-            ConnectionBackend().fetch(parts.username)
+            get_connection(conn_id)
         except SecretError as error:
             raise SecretError(f"handoff_url {url}: {error}") from None
         if not has_fs(parts.scheme):

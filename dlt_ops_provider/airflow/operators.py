@@ -43,11 +43,12 @@ class DltStageOperator(BaseOperator):
     template_fields: Sequence[str] = ("source",)
     ui_color = "#c6d300"
 
-    def __init__(self, *, root: str | os.PathLike[str], source: str, **kwargs: Any) -> None:
+    def __init__(self, *, root: str | os.PathLike[str], source: str, profile: str | None = None, **kwargs: Any) -> None:
         has_retries = "retries" in {**kwargs, **(kwargs.get("default_args") or {})} or _airflow_sets_retries()
         super().__init__(**{"task_id": self.stage, **({} if has_retries else {"retries": _RETRIES}), **kwargs})
         self.root = os.fspath(root if "{{" in os.fspath(root) else stable_path(root))
         self.source = source
+        self.profile = profile
         self._record: Run | None = None
 
     def execute(self, context: Context) -> None:
@@ -83,12 +84,15 @@ class DltStageOperator(BaseOperator):
         """Add to the record what this task knows."""
         return run
 
+    def load_project(self) -> Project:
+        return Project.load(self.root, self.profile)
+
     def source_context(self, context: Context) -> "SourceContext":
         from dlt_ops_provider.airflow.host import AirflowHost
         from dlt_ops_provider.sources.context import SourceContext
 
         redaction.share_with(mask_secret)
-        return SourceContext(Project.load(self.root), self.source, AirflowHost(context))
+        return SourceContext(self.load_project(), self.source, AirflowHost(context))
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         """Called by the OpenLineage provider, where it is installed, when the task has succeeded or failed."""
@@ -193,7 +197,7 @@ class DltPreflightOperator(DltStageOperator):
         self.known_keys_only = known_keys_only
         with suppress(DltOpsError):  # the pages read this where they have no copy of the project
             if not self.doc_json:
-                project = Project.load(self.root)
+                project = self.load_project()
                 self.doc_json = digest_of(project, project.source(self.source))
 
     def incoming(self, context: Context) -> Run:
@@ -206,7 +210,7 @@ class DltPreflightOperator(DltStageOperator):
         if self.known_keys_only:
             trigger.refuse_unknown_keys(dag_run, dag)
         replay, refresh, accepts = (str(on).lower() == "true" for on in (self.replay, self.full_refresh, self.accept))
-        zone, ends = Project.load(self.root).source(self.source).zone, (self.window_start, self.window_end)
+        zone, ends = self.load_project().source(self.source).zone, (self.window_start, self.window_end)
         return trigger.as_triggered(
             run.replace(accepts=accepts), dag_run, dag, zone, ends, replay=replay, refresh=refresh
         )
@@ -220,7 +224,7 @@ class DltPreflightOperator(DltStageOperator):
                 "declares after-load checks, which this DAG would not run",
                 "between its load and its ledger",
             )
-        if Project.load(self.root).source(self.source).settings.isolate_resources:
+        if self.load_project().source(self.source).settings.isolate_resources:
             self._require(
                 context,
                 "outcome",

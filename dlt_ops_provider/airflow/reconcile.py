@@ -23,6 +23,7 @@ class DltReconcileOperator(BaseOperator):
         *,
         root: str | os.PathLike[str],
         source: str | None = None,
+        profile: str | None = None,
         include_removal: bool = False,
         dry_run: bool = False,
         **kwargs: Any,
@@ -30,6 +31,7 @@ class DltReconcileOperator(BaseOperator):
         super().__init__(**{"task_id": "reconcile", **kwargs})
         self.root = os.fspath(root)
         self.source = source
+        self.profile = profile
         self.include_removal = include_removal
         self.skip_alerts = dry_run  # `dry_run` is a method of every operator
 
@@ -39,7 +41,9 @@ class DltReconcileOperator(BaseOperator):
 
         redaction.share_with(mask_secret)
         options = {"include_removal": self.include_removal, "dry_run": self.skip_alerts}
-        drifts, errors = reconcile_all(Project.load(self.root), self.source, AirflowHost(context), **options)
+        drifts, errors = reconcile_all(
+            Project.load(self.root, self.profile), self.source, AirflowHost(context), **options
+        )
         self.log.info("\n".join(map(str, drifts)) or "No drift")
         if errors:
             raise DestinationError("\n".join(f"{source}: {error}" for source, error in errors.items()))

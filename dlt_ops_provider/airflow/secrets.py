@@ -1,24 +1,15 @@
 """Airflow's Variables and Connections as secret backends. Airflow is imported only when a secret is fetched."""
 
-import json
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlt_ops_provider.errors import SecretError
 from dlt_ops_provider.project import redaction
 
-_DRIVERS = {"postgres": "postgresql", "mysql": "mysql+pymysql", "mssql": "mssql+pyodbc", "oracle": "oracle+oracledb"}
-_DATABASES = {*_DRIVERS, "postgresql", "redshift", "snowflake", "clickhouse", "trino"}
-# Airflow's Postgres hook reads these itself; the driver would refuse them.
-_HOOK_OPTIONS = {
-    "iam",
-    "redshift",
-    "cursor",
-    "cluster-identifier",
-    "aws_conn_id",
-    "sqlalchemy_scheme",
-    "sqlalchemy_query",
-}
+if TYPE_CHECKING:
+    from dlt_ops_provider.sources.secrets import Fetched
+
+_SECRET_WORDS = ("key", "secret", "token", "pass")
+_NAMES_OF_SECRETS = ("_path", "_file", "_name", "_project_id", "_endpoint")
 
 
 class VariableBackend:
@@ -39,60 +30,27 @@ class ConnectionBackend:
     """`airflow_conn = "ID"`, in the form that dlt takes as credentials for that type of Connection."""
 
     def fetch(self, reference: str) -> object:
-        from airflow.sdk import Connection
-        from airflow.sdk.exceptions import AirflowNotFoundException
+        return self.fetch_settings(reference, is_destination=False).secret
 
-        try:
-            connection = Connection.get(reference)
-        except AirflowNotFoundException:
-            raise SecretError(
-                f"Airflow Connection {reference!r} does not exist; add it under Admin > Connections"
-            ) from None
-        extra: dict[str, Any] = connection.extra_dejson
-        redaction.remember([connection.password, _sensitive(extra)])
-        kind = connection.conn_type or ""
-        if kind in ("duckdb", "sqlite"):
-            file = connection.host or connection.schema
-            return file if kind == "duckdb" else f"sqlite:///{file}"
-        if kind in _DATABASES:
-            return _database_url(connection, kind, extra)
-        if kind in ("google_cloud_platform", "gcpbigquery"):
-            return _service_account(reference, extra)
-        if kind == "aws":
-            fields = {"aws_access_key_id": connection.login, "aws_secret_access_key": connection.password, **extra}
-        else:
-            fields = {"host": connection.host, "port": connection.port, "database": connection.schema, **extra}
-            fields |= {"username": connection.login, "password": connection.password}
-        return {key: value for key, value in fields.items() if value not in (None, "")}
+    def fetch_settings(self, reference: str, *, is_destination: bool) -> "Fetched":
+        from dlt_ops_provider.airflow.connections import as_credentials
+        from dlt_ops_provider.airflow.connections.fields import Fields
+
+        return as_credentials(Fields(get_connection(reference), is_destination=is_destination))
 
 
-def _database_url(connection: Any, kind: str, extra: dict[str, Any]) -> str:
-    from sqlalchemy import URL
+def get_connection(conn_id: str) -> Any:
+    """Its secrets are masked from here on."""
+    from airflow.sdk import Connection
+    from airflow.sdk.exceptions import AirflowNotFoundException
 
-    return URL.create(
-        extra.get("sqlalchemy_scheme") or _DRIVERS.get(kind, kind),
-        connection.login or None,
-        connection.password or None,
-        connection.host or None,
-        connection.port,
-        connection.schema or None,
-        {key: str(value) for key, value in extra.items() if key not in _HOOK_OPTIONS},
-    ).render_as_string(hide_password=False)
-
-
-def _service_account(reference: str, extra: dict[str, Any]) -> object:
-    """The key as one JSON string: given field by field, dlt ignores its `token_uri`."""
-    if path := extra.get("key_path"):
-        try:
-            extra = {"keyfile_dict": Path(path).read_text(encoding="utf-8-sig")}
-        except OSError as error:
-            raise SecretError(f"Airflow Connection {reference!r}: cannot read {path}: {error.strerror}") from None
-    if key := extra.get("keyfile_dict"):
-        return key if isinstance(key, str) else json.dumps(key)
-    return {"project_id": extra["project"]} if extra.get("project") else {}  # dlt then uses the machine's own identity
+    try:
+        connection = Connection.get(conn_id)
+    except AirflowNotFoundException:
+        raise SecretError(f"Airflow Connection {conn_id!r} does not exist; add it under Admin > Connections") from None
+    redaction.remember([connection.password, *(v for key, v in connection.extra_dejson.items() if _is_secret(key))])
+    return connection
 
 
-def _sensitive(extra: dict[str, Any]) -> list[Any]:
-    return [
-        value for key, value in extra.items() if any(word in key.lower() for word in ("key", "secret", "token", "pass"))
-    ]
+def _is_secret(extra: str) -> bool:
+    return any(word in extra.lower() for word in _SECRET_WORDS) and not extra.endswith(_NAMES_OF_SECRETS)

@@ -20,17 +20,20 @@ class DltValidateOperator(BaseOperator):
     template_fields: Sequence[str] = ("root",)
     ui_color = "#c6d300"
 
-    def __init__(self, *, root: str | os.PathLike[str], strict: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *, root: str | os.PathLike[str], strict: bool = False, profile: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**{"task_id": "validate", **kwargs})
         self.root = os.fspath(root if "{{" in os.fspath(root) else stable_path(root))
         self.strict = strict
+        self.profile = profile
 
     def execute(self, context: Context) -> None:
         from dlt_ops_provider.rules.engine import validate
 
         redaction.share_with(mask_secret)
         try:
-            report = validate(Project.load(self.root), strict=self.strict, use_connections=True)
+            report = validate(Project.load(self.root, self.profile), strict=self.strict, use_connections=True)
         except ConfigError as error:
             raise AirflowFailException(f"ConfigError: {error}") from None
         level = logging.ERROR if report.errors else logging.WARNING if report.warnings else logging.INFO

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import click
 
+from dlt_ops_provider.cli.adopt import adopt
 from dlt_ops_provider.cli.backfill import backfill
+from dlt_ops_provider.cli.checks import checks
 from dlt_ops_provider.cli.clean import clean
 from dlt_ops_provider.cli.contract import contract
 from dlt_ops_provider.cli.init import init
@@ -28,10 +30,13 @@ from dlt_ops_provider.cli.validate import validate
     type=click.Path(file_okay=False, path_type=Path),
     help="The project's folder. By default, the nearest one at or above the working directory.",
 )
+@click.option(
+    "--profile", help="Lay .dlt/PROFILE.config.toml and its secrets over the plain files. Or DLT_OPS_PROFILE."
+)
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 @click.version_option(package_name="airflow-provider-dlt-ops")
 @click.pass_context
-def main(context: click.Context, root: Path | None, verbose: bool) -> None:
+def main(context: click.Context, root: Path | None, profile: str | None, verbose: bool) -> None:
     """Run dlt sources behind a gate, here or as Airflow DAGs."""
     atexit.register(gc.freeze)  # or Python walks all that dlt has made, for up to a second, only to end
     context.obj = root
@@ -43,10 +48,11 @@ def pipeline() -> None:
     """List, validate and run sources."""
 
 
+main.add_command(checks)
 main.add_command(contract)
 main.add_command(init)
 main.add_command(plugins)
 main.add_command(quarantine)
 main.add_command(schema)
-for command in (backfill, clean, reconcile, list_sources, prune, resources, validate, run, status):
+for command in (adopt, backfill, clean, reconcile, list_sources, prune, resources, validate, run, status):
     pipeline.add_command(command)

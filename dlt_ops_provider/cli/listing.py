@@ -1,8 +1,13 @@
 """`pipeline list` and `pipeline resources`"""
 
+from typing import TYPE_CHECKING, Any
+
 import click
 
 from dlt_ops_provider.cli.terminal import json_option, open_project, print_json, print_table, source_option
+
+if TYPE_CHECKING:
+    from dlt_ops_provider.project import Project
 
 
 @click.command("list")
@@ -11,13 +16,16 @@ def list_sources(as_json: bool) -> None:
     """List the sources, without importing them."""
     project = open_project()
     folders = {module.name: module.pipeline_dir.name for module in project.modules}
-    sources = [
+    sources: list[dict[str, Any]] = [
         {
             "name": source.name,
             "pipeline": folders.get(source.name),
             "schedule": source.settings.schedule,
             "destination": source.destination,
             "dataset": source.dataset,
+            "profile": project.profile,
+            "set_by": {key: _set_by(project, source.name, key) for key in ("destination", "dataset")},
+            "destination_conn": source.settings.destination_conn,
             "problems": [str(problem) for problem in (*project.problems, *source.problems)],
         }
         for source in map(project.source, project.names)
@@ -29,9 +37,22 @@ def list_sources(as_json: bool) -> None:
     else:
         rows: list[list[object] | str] = []
         for entry in sources:
-            *cells, problems = entry.values()
-            rows += [[*cells], *(f"  ✗ {problem}" for problem in problems or ())]
-        print_table(["Source", "Pipeline", "Schedule", "Destination", "Dataset"], rows)
+            conn = entry["destination_conn"]
+            destination = f"{entry['destination']} (Connection {conn})" if conn else entry["destination"]
+            cells = [entry["name"], entry["pipeline"], entry["schedule"], destination, entry["dataset"]]
+            why = "; ".join(filter(None, entry["set_by"].values())) or None
+            rows += [[*cells, why], *(f"  ✗ {problem}" for problem in entry["problems"])]
+        if project.profile:
+            click.echo(f"Profile {project.profile}")
+        print_table(["Source", "Pipeline", "Schedule", "Destination", "Dataset", "Set by"], rows)
+
+
+def _set_by(project: "Project", source: str, key: str) -> str | None:
+    origin = project.origin(("sources", source, "dlt_ops", key)) or project.origin(("dlt_ops", f"default_{key}"))
+    if not origin:
+        return None
+    layer, path = origin
+    return f"{path[-1]} in {layer.name}" if layer.file else layer.name
 
 
 @click.command()

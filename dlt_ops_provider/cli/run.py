@@ -14,6 +14,9 @@ from dlt_ops_provider.cli.terminal import Terminal, dataset_option, json_option,
 @dataset_option
 @click.option("--full-refresh", is_flag=True, help="Read from the start, and swap the rows once they pass the gate.")
 @click.option("--dry-run", is_flag=True, help="Extract and gate, but write nothing to the destination.")
+@click.option(
+    "--limit", type=click.IntRange(min=1), help="With --dry-run, take at most this many rows of each resource."
+)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @json_option
 def run(
@@ -22,10 +25,13 @@ def run(
     dataset: str | None,
     full_refresh: bool,
     dry_run: bool,
+    limit: int | None,
     yes: bool,
     as_json: bool,
 ) -> None:
     """Run a source through the same stages as its DAG."""
+    if limit and not dry_run:
+        raise click.UsageError("--limit needs --dry-run, as a cursor could pass the rows that it leaves out")
     project = open_project()
     source = project.source(name)
 
@@ -49,12 +55,15 @@ def run(
                 resources=resources,
                 dataset=dataset,
                 dry=dry_run,
+                limit=limit,
             ),
         )
     if as_json:
         shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "skipped", "landed"}
         print_json({**done.model_dump(mode="json", include=shown), "rows": done.rows})
     elif dry_run:
+        if limit:
+            click.echo(f"  At most {limit:,} row(s) of each resource were taken. Checks on a whole load did not run.")
         if done.verifies:
             click.echo("  The after-load checks did not run, as nothing was loaded.")
         click.secho(

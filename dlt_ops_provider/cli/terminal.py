@@ -59,8 +59,9 @@ def open_project() -> "Project":
     """The project that `--root` names, or the nearest one."""
     from dlt_ops_provider.project import Project
 
-    root = click.get_current_context().obj
-    return Project.load(root) if root else Project.find(Path.cwd())
+    options = click.get_current_context().find_root().params
+    root, profile = options["root"], options["profile"]
+    return Project.load(root, profile) if root else Project.find(Path.cwd(), profile)
 
 
 def print_json(value: object) -> None:

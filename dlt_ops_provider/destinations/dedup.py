@@ -14,6 +14,7 @@ from dlt.common.schema.typing import TTableSchema
 from dlt.destinations.sql_jobs import SqlMergeFollowupJob
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.owners import own_schemas
 from dlt_ops_provider.destinations.same_rows import SameRows, Side
 from dlt_ops_provider.tables.load import ROOT_LOAD_ID, Covered, TableLoad
 from dlt_ops_provider.tables.own import FILE, FILES
@@ -50,7 +51,7 @@ class LoadDeduplicator:
             f"SELECT {adapter.column('load_id')} FROM {adapter.table('_dlt_loads')} "
             f"WHERE {adapter.column('schema_name')}"
         )
-        self._source = adapter.literal(source)
+        self._sources = ", ".join(map(adapter.literal, own_schemas(source, self._root)))
 
     def apply(self, loads: Sequence[TableLoad]) -> int:
         """Returns how many of the load's rows the table had already, as they are or in a newer version."""
@@ -92,7 +93,7 @@ class LoadDeduplicator:
                 False,
                 lambda t: (
                     f"COALESCE({t}.{self._stamp}, '') <> {self._load_id} "
-                    f"AND COALESCE({t}.{self._stamp}, '') NOT IN ({self._loads} <> {self._source})"
+                    f"AND COALESCE({t}.{self._stamp}, '') NOT IN ({self._loads} NOT IN ({self._sources}))"
                 ),
             )
             identities = {mode.identity(load.cursor) for load in loads}
@@ -103,8 +104,9 @@ class LoadDeduplicator:
         else:
             conditions = [condition for load in loads for condition in self._outdated(load)]
             # What a dead load has merged is not yet counted, or announced.
+            landed = f"{self._loads} IN ({self._sources})"
             unchanged = self._same.wholly(
-                self._ours, Side(False, lambda t: f"{t}.{self._stamp} IN ({self._loads} = {self._source})")
+                self._ours, Side(False, lambda t: f"({t}.{self._stamp} IS NULL OR {t}.{self._stamp} IN ({landed}))")
             )
             if not mode.needs_whole:
                 conditions, unchanged = [*conditions, unchanged], None

@@ -35,17 +35,6 @@ def refuse_keyless_overlap(
     )
 
 
-def other_source_in(adapter: DestinationAdapter, table: str, own: str) -> str | None:
-    """A source besides `own` whose rows a table holds."""
-    present = adapter.columns_of([table, "_dlt_loads"])
-    if "_dlt_loads" not in present or "_dlt_load_id" not in present.get(table, ()):
-        return None
-    name, load, stamp = map(adapter.column, ("schema_name", "load_id", "_dlt_load_id"))
-    loads = f"SELECT DISTINCT {name} FROM {adapter.table('_dlt_loads')}"
-    writers = adapter.execute(f"{loads} WHERE {load} IN (SELECT {stamp} FROM {adapter.stored_table(table)})")
-    return next((str(writer) for (writer,) in writers if writer != own), None)
-
-
 def holds_rows(adapter: DestinationAdapter, table: str) -> bool:
     return bool(adapter.columns_of([table]) and adapter.execute(f"SELECT 1 FROM {adapter.stored_table(table)} LIMIT 1"))
 

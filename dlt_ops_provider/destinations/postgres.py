@@ -28,6 +28,7 @@ class PostgresAdapter(DestinationAdapter):
 
     parquet_serves = ("parquet", "csv")
     keeps_nul = False
+    load_workers = 4
     most_columns = 1590  # of 1,600, with room for those of dlt
     views_block = True
 
@@ -40,6 +41,8 @@ class PostgresAdapter(DestinationAdapter):
 
         lock, writers = self._key(name, "lock"), self._key(name, "writers")
         dsn = self.client.config.credentials.to_native_representation()  # type: ignore[union-attr]
+        address, _, query = dsn.partition("?")
+        dsn = f"{address}?{query.replace('+', '%20')}"  # libpq takes no + for a space
         settings = {**_SETTINGS, "lock_timeout": max(1, int(self.lock_timeout.total_seconds() * 1000))}
         with psycopg.connect(dsn, autocommit=True) as connection:
             for setting, value in settings.items():

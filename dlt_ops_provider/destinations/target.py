@@ -12,6 +12,7 @@ from typing import Any
 
 import dlt
 from dlt.common.configuration.exceptions import ConfigFieldMissingException, ConfigurationException
+from dlt.common.configuration.specs import GcpCredentials
 from dlt.common.destination.client import WithStateSync
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.exceptions import MissingDependencyException, TransientException
@@ -164,11 +165,20 @@ class LiveTables:
 
 
 @contextmanager
-def open_target(source: Source, dataset: str, registry: Registry, lock_timeout: timedelta) -> Iterator[Target]:
-    """A source's target, not yet connected. Its pipeline starts empty."""
+def open_target(
+    source: Source, dataset: str, registry: Registry, lock_timeout: timedelta, credentials: object
+) -> Iterator[Target]:
+    """A source's target, not yet connected. Its pipeline starts empty. `credentials` are its Connection's, if any."""
     name = source.destination
     assert name
     kind, destination = adapter_type(name, registry), resolve_destination(name)
+    if isinstance(credentials, GcpCredentials):  # an object, which dlt takes from no config provider
+        if not destination.destination_type.endswith("bigquery"):
+            raise SecretError(
+                f"Airflow Connection {source.settings.destination_conn!r}: dlt honours its identity only on BigQuery, "
+                f"and would reach {name!r} as the machine; give it a key instead"
+            )
+        destination.config_params["credentials"] = credentials
     remember_capabilities(destination)
     with scratch() as folder:
         pipeline = dlt.pipeline(source.pipeline_name, str(folder), destination=destination, dataset_name=dataset)

@@ -6,6 +6,7 @@ from copy import copy
 from functools import cache, partial
 from typing import Any
 
+from dlt.common.configuration.specs import GcpServiceAccountCredentials
 from dlt.common.destination import Destination
 from dlt.common.destination.client import StateInfo
 from dlt.common.time import increasing_precise_time
@@ -30,6 +31,15 @@ def remember_capabilities(destination: Destination[Any, Any]) -> None:
     raw = cache(destination._raw_capabilities)  # for Postgres, it tries an import each time
     destination.capabilities = capabilities  # type: ignore[method-assign]
     destination._raw_capabilities = lambda: copy(raw())  # type: ignore[method-assign]
+
+
+def google_credentials(identity: Any, project: str) -> Any:
+    """dlt's credentials around any of Google's, which renew their own tokens. dlt itself would parse only a key's."""
+    credentials = GcpServiceAccountCredentials()
+    credentials.project_id = project
+    credentials._set_default_credentials(identity)
+    credentials.resolve()
+    return credentials
 
 
 def load_id_of(state: StateInfo) -> str | None:

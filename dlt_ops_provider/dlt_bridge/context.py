@@ -24,7 +24,8 @@ from tomlkit.exceptions import ParseError, TOMLKitError
 
 from dlt_ops_provider.dlt_bridge.reflection import remember_hints
 from dlt_ops_provider.errors import ConfigError
-from dlt_ops_provider.project import redaction
+from dlt_ops_provider.project import Project, redaction
+from dlt_ops_provider.project.layers import merged
 
 DEFAULTS: dict[str, Any] = {
     # Otherwise dlt imports Airflow, and asks it for a Variable at every lookup of any setting.
@@ -33,13 +34,11 @@ DEFAULTS: dict[str, Any] = {
 
 
 @contextmanager
-def dlt_context(
-    root: Path, defaults: Mapping[str, Any] | None = None, data: Path | None = None
-) -> Iterator[ConfigProvider]:
-    """Make dlt read its config from `root`, and keep local files in `data`. Values set on what it yields win."""
+def dlt_context(project: Project, defaults: Mapping[str, Any] | None = None) -> Iterator[ConfigProvider]:
+    """Make dlt read the project's config. Values set on what it yields win."""
     remember_hints()
     try:
-        context = PluggableRunContext(_ProjectContext(root, {**DEFAULTS, **(defaults or {})}, data or root))
+        context = PluggableRunContext(_ProjectContext(project, {**DEFAULTS, **(defaults or {})}))
     except TomlProviderReadException as error:
         raise ConfigError(str(error.__context__)) from None
     with Container().injectable_context(context):
@@ -54,17 +53,17 @@ def set_values(provider: ConfigProvider, values: Mapping[str, Any]) -> None:
 
 
 class _ProjectContext(RunContext):
-    def __init__(self, root: Path, defaults: Mapping[str, Any], data: Path) -> None:
-        super().__init__(str(root))
-        self._root, self._defaults, self._data = str(root), defaults, data
+    def __init__(self, project: Project, defaults: Mapping[str, Any]) -> None:
+        super().__init__(str(project.root))
+        self._project, self._defaults = project, defaults
 
     @property
     def local_dir(self) -> str:
-        return os.environ.get(known_env.DLT_LOCAL_DIR, str(self._data))
+        return os.environ.get(known_env.DLT_LOCAL_DIR, str(self._project.data_folder))
 
     @property
     def run_dir(self) -> str:
-        return self._root  # dlt's own would let DLT_PROJECT_DIR swap in another project's config
+        return str(self._project.root)  # dlt's own would let DLT_PROJECT_DIR swap in another project's config
 
     def initial_providers(self) -> list[ConfigProvider]:
         # Without `locations`, dlt raises while it words the error for a missing setting.
@@ -72,9 +71,9 @@ class _ProjectContext(RunContext):
         set_values(defaults, self._defaults)
         return [
             CustomLoaderDocProvider("dlt-ops", dict, locations=[]),
-            _Environment(),
-            _SecretsToml(self.settings_dir, self.global_dir),
-            _ConfigToml(self.settings_dir, self.global_dir),
+            _Environment(self._project),
+            _SecretsToml(self._project, self.settings_dir, self.global_dir),
+            _ConfigToml(self._project, self.settings_dir, self.global_dir),
             defaults,
         ]
 
@@ -87,7 +86,29 @@ class _RemembersSecrets(ConfigProvider):
         return value, full_key
 
 
-class _ReadsByteOrderMark:
+class _OfProject(ConfigProvider):
+    """A tenant has what its block has, unless it has its own."""
+
+    def __init__(self, project: Project, *arguments: Any) -> None:
+        self._project = project
+        super().__init__(*arguments)
+
+    def get_value(self, key: str, hint: Any, pipeline_name: str | None, *sections: str) -> tuple[Any, str]:
+        get, path = super().get_value, (*sections, key)  # type: ignore[safe-super]
+        value, full_key = get(key, hint, pipeline_name, *sections)
+        if tenant := path[0] == "sources" and len(path) > 1 and self._project.tenants.get(path[1]):
+            *above, last = tenant.in_block(path)
+            value = tenant.fill(merged(get(last, hint, pipeline_name, *above)[0], value))
+        return value, full_key
+
+
+class _Files(_OfProject):
+    def _resolve_toml_paths(self, file_name: str, folders: list[str]) -> list[str]:
+        """The first wins."""
+        profile = self._project.profile
+        names = [f"{profile}.{file_name}", file_name] if profile else [file_name]
+        return [str(Path(folder, name)) for folder in folders for name in names]
+
     def _read_toml_file(self, toml_path: str) -> Any:
         file = Path(toml_path)
         try:
@@ -98,13 +119,13 @@ class _ReadsByteOrderMark:
             raise ConfigError(f"cannot read {file}: {error}") from None
 
 
-class _Environment(_RemembersSecrets, EnvironProvider):
+class _Environment(_RemembersSecrets, _OfProject, EnvironProvider):
     pass
 
 
-class _SecretsToml(_RemembersSecrets, _ReadsByteOrderMark, SecretsTomlProvider):
+class _SecretsToml(_RemembersSecrets, _Files, SecretsTomlProvider):
     pass
 
 
-class _ConfigToml(_ReadsByteOrderMark, ConfigTomlProvider):
+class _ConfigToml(_Files, ConfigTomlProvider):
     pass

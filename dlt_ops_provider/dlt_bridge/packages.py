@@ -8,11 +8,24 @@ from typing import Any
 import dlt
 from dlt.common.schema import Schema
 from dlt.common.storages import LoadStorage
+from dlt.pipeline.state_sync import force_state_extract
 
 
 def use_schema(pipeline: dlt.Pipeline, schema: Schema) -> None:
     """Make a schema the pipeline's, as if a run had left it there."""
     pipeline._inject_schema(schema)
+
+
+def load_state(pipeline: dlt.Pipeline, schema: Schema) -> None:
+    """Store a schema and the pipeline's state, with a load that has no rows."""
+    schema._bump_version()
+    use_schema(pipeline, schema)
+    with pipeline.managed_state() as state:
+        state["schema_names"] = sorted({*(state.get("schema_names") or ()), schema.name})
+    force_state_extract(state := pipeline.state)
+    pipeline._save_and_extract_state_and_schema(state, schema)
+    pipeline.normalize()
+    pipeline.load()
 
 
 def extracted_state(pipeline: dlt.Pipeline, load_id: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from dlt.extract.incremental import IncrementalResourceWrapper
 from dlt.extract.items_transform import BaseItemTransform, ItemTransform, LimitItem, MetricsItem
 from dlt.extract.validation import PydanticValidator
 
+from dlt_ops_provider.dlt_bridge.resources import cursor_of
 from dlt_ops_provider.errors import BypassError, ConfigError
 
 _CURSORS = (IncrementalResourceWrapper, Incremental)
@@ -22,6 +23,8 @@ class Envelope:
 
 
 class Handler(Protocol):
+    room: int | None
+
     def start(self) -> None:
         """Called inside dlt's extract, before the first item."""
 
@@ -83,7 +86,8 @@ class RowHook(ItemTransform[Any, dict[str, Any]]):
             cursor.bind(self._pipe)  # it came as a hint with an item
         # A source that has advanced its cursor by hand has told dlt to filter nothing.
         onward = self._handler.handle(item, meta, None if cursor is None or cursor._advanced else cursor)
-        if cursor is not None and cursor.can_close() and not self._pipe.has_parent:
+        is_full = self._handler.room == 0
+        if (is_full or (cursor is not None and cursor.can_close())) and not self._pipe.has_parent:
             self._pipe.close()
         if isinstance(onward, Iterator):  # dlt sends on each of its items
             items = list(onward)
@@ -121,6 +125,14 @@ def map_input(transformer: DltResource, function: Callable[[Any], Any]) -> None:
 def replace_data(resource: DltResource, items: Iterator[Any]) -> None:
     """Have a resource that is no transformer yield `items`, without calling its function."""
     resource._pipe.replace_gen(items)
+
+
+def stand_in(resource: DltResource, items: Iterator[Any]) -> None:
+    """Have any resource yield `items` by itself, through its own maps, model and cursor."""
+    if isinstance(cursor := resource.incremental, IncrementalResourceWrapper) and (own := cursor_of(resource)):
+        cursor.set_incremental(own.copy(), from_hints=True)
+    resource._pipe.parent = None  # type: ignore[assignment]
+    replace_data(resource, items)
 
 
 def _unchanged(item: Any, meta: Any = None) -> Any:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from dlt.common.schema import Schema
+from dlt.common.schema.utils import is_nested_table
 from dlt.pipeline.helpers import pipeline_drop
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.owners import Neighbours, own_schemas
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.clients import LoadHooks, stay_ahead_of
 from dlt_ops_provider.errors import ConfigError, SchemaError, StaleRunError
@@ -113,10 +114,11 @@ class Clean:
                 )
         if self.resources and drop.is_empty:
             raise ConfigError(f"source {self.ctx.name!r} has no table or cursor for {', '.join(self.resources)}")
-        for other in _other_schemas(target, adapter, drop.schema.name):
-            if shared := set(drop.info["tables"]).intersection(other.data_table_names(seen_data_only=True)):
+        neighbours = Neighbours(target)
+        for table in (table for table in drop.info["tables"] if not is_nested_table(drop.schema.tables[table])):
+            for other in neighbours.schemas_with(table, own_schemas(drop.schema.name, drop.schema.tables[table])):
                 raise ConfigError(
-                    f"source {other.name!r} loads into {', '.join(sorted(shared))} too, and would lose its rows; "
+                    f"source {other!r} loads into {table} too, and would lose its rows; "
                     "delete this source's rows by hand instead"
                 )
         return drop
@@ -124,8 +126,3 @@ class Clean:
 
 def _views_on(adapter: DestinationAdapter, tables: Sequence[str]) -> list[str]:
     return sorted({view for table in tables for view in adapter.views_on(table)})
-
-
-def _other_schemas(target: Target, adapter: DestinationAdapter, own: str) -> list[Schema]:
-    names = adapter.execute(f"SELECT DISTINCT {adapter.column('schema_name')} FROM {adapter.table('_dlt_version')}")
-    return [schema for (name,) in names if name != own and (schema := target.stored_schema(name))]

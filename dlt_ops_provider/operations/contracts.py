@@ -90,12 +90,13 @@ def _inspect(inspect: Callable[[Request], Inspection], project: Project, names: 
     defined = {module.name for module in project.modules}
     sources = [name for name in names if name in defined or project.source(name).settings.uses]
     guarded = project.settings.rules.get("import_safety", True)
-    return inspect(Request(root=project.root, guarded=guarded, sources=sources, predicates=[], ledgers=[])).sources
+    where: dict[str, Any] = {"root": project.root, "profile": project.profile or ""}
+    return inspect(Request(**where, guarded=guarded, sources=sources, predicates=[], ledgers=[])).sources
 
 
 def _declare(project: Project, name: str, outcome: Outcome | None) -> Declared:
     shapes = outcome.facts.shapes if outcome and outcome.facts else None
-    with dlt_context(project.root):
+    with dlt_context(project):
         declared = declare(project, project.source(name), Registry(project.settings.plugins), shapes)
     for resource in declared.plan.resources if shapes is None else ():
         declared.shapes.setdefault(resource, Shape(table=plain(resource)))

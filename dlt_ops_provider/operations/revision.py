@@ -9,9 +9,8 @@ from pathlib import Path
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project
+from dlt_ops_provider.project.layers import profiles_of
 from dlt_ops_provider.project.search import is_project
-
-_SECRETS = ".dlt/secrets.toml"
 
 
 @contextmanager
@@ -33,9 +32,10 @@ def project_at(project: Project, revision: str) -> Iterator[Project | None]:
             yield None
             return
         # With the same secrets, a source that needs them to be built looks the same on both sides.
-        if (root / _SECRETS).is_file() and not os.path.lexists(copy / _SECRETS):
-            (copy / _SECRETS).symlink_to(root / _SECRETS)
-        yield Project.load(copy)
+        for file in (root / ".dlt").glob("*secrets.toml"):
+            if not os.path.lexists(copy / ".dlt" / file.name):
+                (copy / ".dlt" / file.name).symlink_to(file)
+        yield Project.load(copy, project.profile if project.profile in profiles_of(copy) else "")
 
 
 def _git(folder: Path, *arguments: str, or_else: str, **environment: str) -> str:

@@ -1,6 +1,7 @@
 """What the pages need of a project, as JSON that travels in the serialized DAG. It holds no secret."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from dlt_ops_provider.project.layers import CONFIG_FILE
 from dlt_ops_provider.project.problems import Problem
-from dlt_ops_provider.project.project import CONFIG_FILE, Project, Source
+from dlt_ops_provider.project.project import Project, Source
 
 _OF_A_SOURCE = {"schedule", "timezone", "destination_conn", "sensitive_columns"}
+_VARIABLES = tuple(
+    f"DLT_OPS__{key.upper()}"
+    for key in (*_OF_A_SOURCE, "for_each", "destination", "dataset", "default_destination", "default_dataset")
+)
 _OF_A_DESTINATION = (
     "destination_type", "location", "project_id", "host", "port", "database", "username", "naming_convention",
     "enable_dataset_name_normalization", "credentials",
@@ -31,7 +37,15 @@ def digest_of(project: Project, source: Source) -> str:
         "destination": {source.destination or "": _public(project.destinations.get(source.destination or ""))},
     }
     is_sound = not (project.problems or source.problems)
-    return json.dumps({"config": config, "data_folder": str(project.data_folder), "is_sound": is_sound}, sort_keys=True)
+    variables = {each.name: os.environ[each.name] for each in project.layers if each.name.endswith(_VARIABLES)}
+    found = {"config": config, "data_folder": str(project.data_folder), "is_sound": is_sound}
+    return json.dumps({**found, "profile": project.profile or "", "variables": variables}, sort_keys=True)
+
+
+def as_parsed(root: Path, digest: str | None) -> Project:
+    """The project at `root`, with the profile and the variables that its DAG was built with."""
+    given = json.loads(digest or "{}")
+    return Project.load(root, given.get("profile"), given.get("variables", os.environ))
 
 
 @contextmanager
@@ -43,7 +57,7 @@ def project_from(digest: str) -> Iterator[Project]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / CONFIG_FILE).parent.mkdir()
         file.write_text(tomlkit.dumps(given["config"]), encoding="utf-8")
-        project = Project.load(folder)
+        project = Project.load(folder, environment={})
         problems = () if given["is_sound"] else (Problem(("dlt_ops",), "the project's config has a mistake"),)
         yield replace(project, data_folder=Path(given["data_folder"]), problems=project.problems + problems)
 

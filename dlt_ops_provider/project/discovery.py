@@ -14,6 +14,12 @@ class SourceModule:
     function: str | None
     """None where the file cannot be parsed; importing it gives the reason."""
     line: int
+    block: str | None = None
+    """For a tenant, the name that the function has given."""
+
+    @property
+    def written_name(self) -> str:
+        return self.block or self.name
 
     @property
     def pipeline_dir(self) -> Path:

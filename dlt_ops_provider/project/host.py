@@ -1,6 +1,7 @@
 """What differs between the places where stages run. This one is a terminal; Airflow has its own."""
 
 import logging
+import re
 from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import urlsplit
 
@@ -9,6 +10,12 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger(__name__)
+
+
+def connection_in(url: str) -> str | None:
+    """The Connection of `s3://conn@bucket`. In Azure's `abfs://container@account.dfs.core…`, it is a container."""
+    parts = urlsplit(url)
+    return None if re.search(r"\.(dfs|blob)\.(core|fabric)\.", parts.hostname or "") else parts.username
 
 
 class Host:
@@ -21,7 +28,7 @@ class Host:
         """The file system and path of `handoff_url`, or None to hand off through a local folder."""
         from fsspec.core import url_to_fs
 
-        if urlsplit(url).username:
+        if connection_in(url):
             return None  # it names an Airflow Connection, and one process has nothing to share
         fs, path = url_to_fs(url)
         return fs, path

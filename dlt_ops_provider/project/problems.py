@@ -33,13 +33,15 @@ class Problem:
 
     path: tuple[str, ...]
     message: str
+    origin: str | None = None
+    """The profile's file or the variable that has it, if config.toml does not."""
 
     @property
     def key(self) -> str:
         return ".".join(self.path)
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.message}"
+        return f"{self.key}{f' (from {self.origin})' if self.origin else ''}: {self.message}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

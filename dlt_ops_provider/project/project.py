@@ -1,10 +1,9 @@
-"""A project as `.dlt/config.toml` describes it. No user code runs here."""
+"""A project as its config describes it. No user code runs here."""
 
 import os
 import re
-import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +13,18 @@ from zoneinfo import ZoneInfo
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.checkout import data_folder
 from dlt_ops_provider.project.discovery import SourceModule, discover, source_files
+from dlt_ops_provider.project.layers import (
+    CONFIG_FILE,
+    PROFILE_VARIABLE,
+    Layer,
+    at,
+    file_layers,
+    merged,
+    variable_layers,
+)
 from dlt_ops_provider.project.problems import Problem, salvage, suggest
 from dlt_ops_provider.project.settings import ProjectSettings, SourceSettings
-
-CONFIG_FILE = Path(".dlt/config.toml")
+from dlt_ops_provider.project.tenants import Tenant, tenants_of, unfilled
 
 
 @dataclass(frozen=True)
@@ -53,41 +60,59 @@ class Project:
     """Everything under `[destination]`."""
     data_folder: Path
     """Where its local files go."""
+    profile: str | None
+    layers: Sequence[Layer]
+    tenants: Mapping[str, Tenant]
+    """By their sources' names. In `sections` they stand in the place of their blocks."""
 
     @classmethod
-    def load(cls, root: str | os.PathLike[str]) -> Self:
-        """Read the project at `root`. Only a config file that cannot be read at all raises."""
+    def load(
+        cls, root: str | os.PathLike[str], profile: str | None = None, environment: Mapping[str, str] = os.environ
+    ) -> Self:
+        """Read the project at `root`. Only an unknown profile, or a file that cannot be read at all, raises."""
         folder = Path(root).expanduser().resolve()
-        file = folder / CONFIG_FILE
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-            document = tomllib.loads(text)
-        except FileNotFoundError:
-            raise ConfigError(f"{file} does not exist; create a project with `dlt-ops init`") from None
-        except UnicodeDecodeError:
-            raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-        except OSError as error:
-            raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-        except tomllib.TOMLDecodeError as error:
-            reason = str(error).replace("at end of document", f"at line {len(text.splitlines())}, where the file ends")
-            raise ConfigError(f"{file}: {reason}") from None
-        if "dlt_ops" not in document:
-            raise ConfigError(f"{file} has no [dlt_ops] table; add one, or run `dlt-ops init` in an empty folder")
+        profile = (environment.get(PROFILE_VARIABLE) if profile is None else profile) or None
+        layers = file_layers(folder, profile)
+        files = merged(*(layer.document for layer in layers))
+        if "dlt_ops" not in files:
+            raise ConfigError(
+                f"{folder / CONFIG_FILE} has no [dlt_ops] table; add one, or run `dlt-ops init` in an empty folder"
+            )
+        layers += variable_layers(environment, files)
+        document = merged(*(layer.document for layer in layers))
         settings, problems = salvage(ProjectSettings, document["dlt_ops"], ("dlt_ops",))
-        sections = document.get("sources", {})
-        if not isinstance(sections, dict):
-            raise ConfigError(f"{file}: sources should be tables, one [sources.<name>] for each source")
+        # A variable makes no source, as it may be meant for another project.
+        sections = {name: document["sources"][name] for name in files.get("sources", {})}
+        tenants = tenants_of(sections)
+        for name, tenant in tenants.items():
+            sections.pop(tenant.block, None)
+            parts = (at(layer.document, ("sources", each)) for layer in layers for each in (tenant.block, name))
+            sections[name] = tenant.fill(merged(*parts))
         stray = document.get("source")
         if isinstance(stray, dict) and any(isinstance(table, dict) and "dlt_ops" in table for table in stray.values()):
             problems.append(Problem(("source",), "unknown table; did you mean 'sources'?"))
         destinations = found if isinstance(found := document.get("destination"), dict) else {}
-        return cls(folder, settings, tuple(problems), sections, destinations, data_folder(folder))
+        project = cls(folder, settings, (), sections, destinations, data_folder(folder), profile, layers, tenants)
+        return replace(project, problems=project._with_origins(problems))
 
     @classmethod
-    def find(cls, start: Path) -> Self:
+    def find(cls, start: Path, profile: str | None = None) -> Self:
         """Read the nearest project at or above `start`."""
         folders = (start, *start.parents)
-        return cls.load(next((folder for folder in folders if (folder / CONFIG_FILE).is_file()), start))
+        return cls.load(next((folder for folder in folders if (folder / CONFIG_FILE).is_file()), start), profile)
+
+    def origin(self, path: Sequence[str]) -> tuple[Layer, tuple[str, ...]] | None:
+        """The layer that has given a setting its value, and the setting's path there."""
+        tenant = self.tenants.get(path[1]) if len(path) > 1 and path[0] == "sources" else None
+        paths = [tuple(path), *([tenant.in_block(path)] if tenant else [])]
+        return next(((layer, each) for layer in reversed(self.layers) for each in paths if layer.has(each)), None)
+
+    def _with_origins(self, problems: Iterable[Problem]) -> tuple[Problem, ...]:
+        def noted(problem: Problem) -> Problem:
+            layer, _ = self.origin(problem.path) or (self.layers[0], ())
+            return problem if layer is self.layers[0] else replace(problem, origin=layer.name)
+
+        return tuple(map(noted, problems))
 
     @cached_property
     def configured(self) -> list[str]:
@@ -102,7 +127,11 @@ class Project:
     @cached_property
     def modules(self) -> list[SourceModule]:
         """Every source that the project's Python files define, found without importing them."""
-        return discover(self.root)
+        found = []
+        for module in discover(self.root):
+            tenants = [name for name, tenant in self.tenants.items() if tenant.block == module.name]
+            found += [replace(module, name=name, block=module.name) for name in tenants] or [module]
+        return found
 
     @property
     def names(self) -> list[str]:
@@ -125,10 +154,15 @@ class Project:
         ]
         if not re.fullmatch(r"[a-z_][a-z0-9_]*", name):
             problems.append(Problem(path[:2], "dlt needs a source's name in lower-case letters, digits and '_'"))
-        if settings.uses and any(file.stem == name for file in source_files(self.root)):
-            problems.append(Problem((*path, "uses"), f"the source also has a module, source/{name}.py; keep one"))
+        block = self.tenants[name].block if name in self.tenants else name
+        if settings.uses and any(file.stem == block for file in source_files(self.root)):
+            problems.append(Problem((*path, "uses"), f"the source also has a module, source/{block}.py; keep one"))
+        if at(section, ("dlt_ops", "for_each")) is None:
+            problems += unfilled(section.get("dlt_ops"), path)
         destination = settings.destination or self.settings.default_destination
         dataset = settings.dataset or self.settings.default_dataset
+        if dataset and name in self.tenants:
+            dataset = self.tenants[name].fill(dataset)
         reported = {problem.path for problem in (*problems, *self.problems)}
         for key, value, fix in (
             ("schedule", settings.schedule, 'set a preset such as "@daily" or "@manual", or a cron expression'),
@@ -137,14 +171,15 @@ class Project:
         ):
             if value is None and not reported & {path, (*path, key), ("dlt_ops", f"default_{key}")}:
                 problems.append(Problem((*path, key), f"is missing; {fix}"))
-        return Source(name, settings, destination, dataset, tuple(problems))
+        return Source(name, settings, destination, dataset, self._with_origins(problems))
 
     def module(self, name: str) -> SourceModule:
         """The one module that defines a source."""
         found = [module for module in self.modules if module.name == name]
         if not found:
+            block = self.tenants[name].block if name in self.tenants else name
             raise ConfigError(
-                f'source {name!r} has no module; define @dlt.source(name="{name}") in <pipeline>/source/{name}.py'
+                f'source {name!r} has no module; define @dlt.source(name="{block}") in <pipeline>/source/{block}.py'
             )
         if len(found) > 1:
             places = " and ".join(f"{module.file.relative_to(self.root)}:{module.line}" for module in found)

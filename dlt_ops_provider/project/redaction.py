@@ -12,7 +12,10 @@ from urllib.parse import quote, quote_plus, unquote, urlsplit
 MASK = "***"
 _SHORTEST = 4  # masking shorter strings would blank out ordinary words and numbers
 
-_PUBLIC_FIELDS = {"drivername", "host", "database", "username", "project_id", "region_name", "endpoint_url", "type"}
+_PUBLIC_FIELDS = {
+    "drivername", "host", "database", "username", "project_id", "region_name", "endpoint_url", "type", "warehouse",
+    "role", "authenticator", "s3_url_style",
+}  # fmt: skip
 
 _LEFT_IN_URLS = ("", "/", "!#$%&'()*+,/:;=?@[]~", "!$%&'()*+,/:;=?@~")  # by urllib, and by requests and urllib3
 
@@ -43,7 +46,7 @@ def remember_setting(key: str, value: object) -> None:
     if key.endswith("credentials") and isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError):
             value = json.loads(value)
-    if key.endswith("credentials") and isinstance(value, Mapping):
+    if key.endswith("credentials") and isinstance(value, Mapping) and value.get("type") != "service_account":
         remember([item for name, item in value.items() if name not in _PUBLIC_FIELDS])
     elif not (key.endswith("credentials") and str(value).endswith((".duckdb", ".db"))):
         remember(value)
@@ -116,7 +119,9 @@ def _mask_logs() -> None:
 
 
 def _parts(secret: object) -> Iterator[str]:
-    if isinstance(secret, Mapping | list):
+    if isinstance(secret, Mapping) and secret.get("type") == "service_account":  # the rest of Google's key is public
+        yield from _parts([secret.get("private_key"), secret.get("private_key_id")])
+    elif isinstance(secret, Mapping | list):
         for leaf in secret.values() if isinstance(secret, Mapping) else secret:
             yield from _parts(leaf)
     elif isinstance(secret, str):

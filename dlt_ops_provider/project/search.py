@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dlt_ops_provider.project.project import CONFIG_FILE
+from dlt_ops_provider.project.layers import CONFIG_FILE
 
 
 def is_project(folder: Path) -> bool:

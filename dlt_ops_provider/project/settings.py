@@ -1,5 +1,6 @@
 """The keys of `[dlt_ops]` and of `[sources.<X>.dlt_ops]`."""
 
+import re
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -116,9 +117,19 @@ class ResourceHints(ConfigSection):
         return table
 
 
+def _tenants(names: list[str]) -> list[str]:
+    for name in names:
+        if not re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name):
+            raise ValueError(f"{name!r} becomes part of a source's name; use lower-case letters, digits and '_'")
+    if not names or len(set(names)) < len(names):
+        raise ValueError("should list one or more tenants, each once")
+    return names
+
+
 class SourceSettings(ConfigSection):
     """`[sources.<X>.dlt_ops]`"""
 
+    for_each: Annotated[list[str], AfterValidator(_tenants)] | None = None
     schedule: Schedule | None = None
     timezone: Zone = "UTC"
     start_date: Moment | None = None
@@ -135,6 +146,7 @@ class SourceSettings(ConfigSection):
     destination: Name | None = None
     dataset: Name | None = None
     destination_conn: Name | None = None
+    shared_tables: list[Name] = Field(default_factory=list)
     airflow_var: Name | None = None
     airflow_var_key: Name = "api_secret_key"
     secrets: SecretReferences = Field(default_factory=dict)

@@ -41,8 +41,8 @@ def importable(root: Path) -> Iterator[None]:
 def source_factory(root: Path, module: SourceModule) -> Callable[[], Any]:
     """Import a source's module and return its `@dlt.source` function."""
     imported = _import(root, module.dotted_path)
-    factory: Callable[[], Any] = getattr(imported, module.function or f"{module.name}_source")
-    return factory
+    factory: Callable[[], Any] = getattr(imported, module.function or f"{module.written_name}_source")
+    return factory.clone(name=module.name, section=module.name) if module.block else factory  # type: ignore[attr-defined]
 
 
 def split_reference(reference: str) -> tuple[str, str]:

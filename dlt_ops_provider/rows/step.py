@@ -48,6 +48,8 @@ class RowStep:
         """The gaps of the resources that this one feeds."""
         self.on_envelope: Callable[[RowStep, Any], Any] = lambda step, envelope: envelope
         self.discarded = 0
+        self.room: int | None = None
+        """How many more rows it takes, in a run with a limit."""
         self.is_stopped = False
         """Whether it has failed by itself, or with a resource that it is tied to."""
         self.feeds, self._lock = feeds, judge.package.lock
@@ -181,6 +183,8 @@ class RowStep:
         return iter(onward) if len(onward) > 1 and self.feeds else onward[0] if onward else None
 
     def _take(self, given: Batch, meta: Any, form: Form, cursor: Cursor | None) -> list[Any]:
+        if self.room == 0:
+            return []
         if isinstance(given, BadLines):
             self.flush()
             return self.pass_on(Arrival(given, given, unreadable(given.rows), [meta] * len(given), form))[0]
@@ -194,6 +198,9 @@ class RowStep:
             arrival = arrival.without(old | validated.discarded)
             if not len(arrival.given):
                 return []
+        if self.room is not None:
+            arrival = arrival.without(set(range(self.room, len(arrival.given))))
+            self.room -= len(arrival.given)
         is_table = form in TABLES or isinstance(given, TableBatch)
         if is_table or not self._may_wait or len(arrival.given) >= _WORTH_JUDGING or arrival.breaches:
             self.flush()

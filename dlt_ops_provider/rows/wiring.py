@@ -1,7 +1,7 @@
 """Puts a source's resources under their contracts, and our steps into their pipes."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, cast
 
@@ -112,6 +112,17 @@ def wire(
         if resource.name in parents:
             resource.selected = False  # it runs for its transformers, and its step writes its rows
     return steps
+
+
+def limit_rows(source: DltSource, steps: Collection[RowStep], rows: int) -> Callable[[], bool]:
+    """Stop each resource after that many new rows. What it returns tells whether all that load have stopped."""
+    judged = {step.resource.name for step in steps}
+    for step in steps:
+        step.room = rows
+    for resource in source.resources.extracted:
+        if resource.name not in judged and not resource.limit:
+            resource.add_limit(rows, count_rows=True)
+    return lambda: all(step.room == 0 for step in steps if step.judge.loads)
 
 
 def _above(resource: DltResource) -> list[str]:

@@ -90,5 +90,8 @@ def _coverage(context: ValidationContext, catalog: Catalog) -> Iterator[RuleFind
                 warning=True,
             )
         else:
+            is_others = bool(outcome.effects and context.sources[name].settings.uses)
             fix = "fix its import or import_safety finding, then validate again"
-            yield RuleFinding(name, f"the source could not be loaded, {cost}", fix, place=context.place_of(name))
+            yield RuleFinding(
+                name, f"the source could not be loaded, {cost}", fix, place=context.place_of(name), warning=is_others
+            )

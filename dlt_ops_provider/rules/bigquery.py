@@ -23,7 +23,7 @@ def rules() -> list[RuleSpec]:
     """The plugin's entry point."""
     return [
         RuleSpec("bigquery_partitioning", bigquery_partitioning),
-        RuleSpec("bigquery_partition_hints", bigquery_partition_hints, needs_import=True),
+        RuleSpec("bigquery_partition_hints", bigquery_partition_hints, needs_import=True, edits_code=True),
     ]
 
 

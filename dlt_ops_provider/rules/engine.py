@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from dlt_ops_provider.plugins import Registry
-from dlt_ops_provider.project import CONFIG_FILE, Project
+from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.rules.always import always_on
 from dlt_ops_provider.rules.catalog import Catalog
@@ -27,20 +28,26 @@ def validate(project: Project, *, strict: bool = False, use_connections: bool = 
         registry = Registry(project.settings.plugins)
         catalog = Catalog.load(registry)
         context = ValidationContext(project, registry, catalog.states(project))
-        with dlt_context(project.root):
+        with dlt_context(project):
             context.inspection = inspect(_request(context, use_connections))
             findings = list(always_on(context, catalog))
             for name, rule in catalog.rules.items():
                 if context.states[name]:
                     findings += [each for each in _apply(rule.spec, context) if context.applies(name, each.source)]
-    config = project.root / CONFIG_FILE
-    lines = key_lines(config.read_text(encoding="utf-8-sig")) if findings else {}
+    lines = cache(lambda file: key_lines(file.read_text(encoding="utf-8-sig")))
+
+    def place_of(key: tuple[str, ...]) -> Place | None:
+        """In the file that has the key, or the most of it."""
+        origins = (project.origin(key[:length]) for length in range(len(key), 1, -1))
+        layer, path = next(filter(None, origins), (project.layers[0], key))
+        return Place(layer.file, line_of(path, lines(layer.file))) if layer.file else None
+
     finished = [
         replace(
             finding,
             message=redact(finding.message),
             fix=redact(finding.fix),
-            place=finding.place or (Place(config, line_of(finding.key, lines)) if finding.key else None),
+            place=finding.place or (place_of(finding.key) if finding.key else None),
             warning=finding.warning and not strict,
         )
         for finding in sorted(findings, key=lambda finding: finding.source or "")
@@ -59,6 +66,7 @@ def _request(context: ValidationContext, use_connections: bool) -> Request:
     }
     return Request(
         root=context.project.root,
+        profile=context.project.profile or "",
         guarded=context.states.get("import_safety", True),
         sources=context.defined,
         predicates=sorted(predicates),
@@ -69,7 +77,9 @@ def _request(context: ValidationContext, use_connections: bool) -> Request:
 def _apply(spec: RuleSpec, context: ValidationContext) -> Iterator[RuleFinding]:
     try:
         for finding in spec.check(context):
-            yield replace(finding, rule=spec.id)
+            source = context.sources.get(finding.source or "")
+            is_others = spec.edits_code and bool(source and source.settings.uses)
+            yield replace(finding, rule=spec.id, warning=finding.warning or is_others)
     except (Exception, SystemExit) as error:
         log.info("Rule %s raised", spec.id, exc_info=True)
         fix = f"tell the rule's author, and meanwhile set {spec.id} = false under [dlt_ops.rules]"

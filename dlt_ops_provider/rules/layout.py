@@ -3,6 +3,7 @@
 import ast
 from collections import Counter
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
 from dlt_ops_provider.project.discovery import keyword
@@ -35,16 +36,19 @@ def explicit_source_name(context: ValidationContext) -> Iterator[RuleFinding]:
             given = keyword(decorator, "name")
             if decorator.lineno == module.line and not (isinstance(given, ast.Constant) and given.value):
                 fault = f"takes its name from `{ast.unparse(given)}`" if given else "has no name="
-                message, fix = f"@dlt.source on {function.name} {fault}", f'write @dlt.source(name="{module.name}")'
+                message, fix = (
+                    f"@dlt.source on {function.name} {fault}",
+                    f'write @dlt.source(name="{module.written_name}")',
+                )
                 yield RuleFinding(module.name, message, fix, place=Place(module.file, module.line))
 
 
 def module_name_matches_section(context: ValidationContext) -> Iterator[RuleFinding]:
     """A source's file is named as the source is, since dlt looks its config up by the module's name."""
     for module in context.project.modules:
-        if module.file.stem != module.name:
+        if module.file.stem != module.written_name:
             message = f"the source is defined in {module.file.name}, so dlt looks in [sources.{module.file.stem}]"
-            fix = f"move it to source/{module.name}.py"
+            fix = f"move it to source/{module.written_name}.py"
             yield RuleFinding(module.name, message, fix, place=Place(module.file, module.line))
 
 
@@ -55,23 +59,31 @@ def orphan_config_sections(context: ValidationContext) -> Iterator[RuleFinding]:
         if name not in context.defined and not dlts_own:
             fix = f'remove or rename the section, or define @dlt.source(name="{name}") in <pipeline>/source/{name}.py'
             yield RuleFinding(name, f"[sources.{name}] matches no source", fix, key=("sources", name), warning=True)
+    known = {*context.project.sections, *(tenant.block for tenant in context.project.tenants.values())}
+    for layer in (layer for layer in context.project.layers if not layer.file):
+        for name in layer.document.get("sources", {}).keys() - known:
+            if near := get_close_matches(name, known, n=1, cutoff=0.8):  # any other may be another project's
+                yield RuleFinding(None, f"{layer.name} matches no source", f"did you mean {near[0]!r}?", warning=True)
 
 
 def no_resource_overlap(context: ValidationContext) -> Iterator[RuleFinding]:
     """The sources of one pipeline folder share no resource name."""
-    folders = {module.name: module.pipeline_dir for module in context.project.modules}
+    modules = {module.name: module for module in context.project.modules}
     owners: dict[tuple[Path, str], str] = {}
     for source, resource in context.resources():
-        if resource.loads and source.name in folders and context.applies("no_resource_overlap", source.name):
-            owner = owners.setdefault((folders[source.name], resource.name), source.name)
-            if owner != source.name:
+        if resource.loads and source.name in modules and context.applies("no_resource_overlap", source.name):
+            module = modules[source.name]
+            owner = owners.setdefault((module.pipeline_dir, resource.name), module.written_name)
+            if owner != module.written_name:
                 message = f"resource {resource.name!r} also belongs to source {owner!r}, in the same pipeline folder"
                 yield RuleFinding(source.name, message, "rename it, or keep it in one source", place=resource.place)
 
 
 def explicit_resource_name_multi_source(context: ValidationContext) -> Iterator[RuleFinding]:
     """Where a pipeline folder has several sources, each `@dlt.resource` passes `name=`."""
-    counts = Counter(module.pipeline_dir for module in context.project.modules)
+    counts = Counter(
+        folder for folder, _ in {(each.pipeline_dir, each.written_name) for each in context.project.modules}
+    )
     for file in (file for folder, files in context.pipeline_files.items() if counts[folder] > 1 for file in files):
         for function, decorator in decorated(context.tree(file), "resource"):
             if not keyword(decorator, "name"):

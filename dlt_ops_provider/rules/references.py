@@ -7,11 +7,11 @@ from dlt_ops_provider.destinations.capability import adapter_needs, require_capa
 from dlt_ops_provider.errors import DltOpsError, PluginError
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Source
-from dlt_ops_provider.project.problems import Problem
+from dlt_ops_provider.project.problems import Problem, suggest
 from dlt_ops_provider.rules.always import config_findings
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.spec import RuleFinding
-from dlt_ops_provider.rules.syntax import uses_checkpoints
+from dlt_ops_provider.rules.syntax import mentions, uses_checkpoints
 from dlt_ops_provider.sources.secrets import destination_secrets, source_secrets
 
 
@@ -38,6 +38,27 @@ def secret_backend_registered(context: ValidationContext) -> Iterator[RuleFindin
     """Each secret backend that a source names is installed and works."""
     for name, source in context.sources.items():
         yield from (RuleFinding.from_problem(name, problem) for problem in backend_problems(source, context.registry))
+
+
+def secret_fills_argument(context: ValidationContext) -> Iterator[RuleFinding]:
+    """Each secret that a source names is an argument of its function or of a resource, or is read by its code."""
+    for name, outcome in context.inspection.sources.items():
+        settings = context.sources[name].settings
+        folders = (module.pipeline_dir for module in context.project.modules if module.name == name)
+        trees = [context.tree(file) for folder in folders for file in context.pipeline_files[folder]]
+        for request in source_secrets(context.sources[name]) if outcome.arguments is not None else ():
+            key, known = request.key.removeprefix(f"sources.{name}."), outcome.arguments or []
+            head, is_nested = key.partition(".")[0], "." in key
+            if head in known or (is_nested and not outcome.facts) or any(mentions(tree, head) for tree in trees):
+                continue
+            is_listed = key in settings.secrets
+            yield RuleFinding(
+                name,
+                f"the secret {request.reference!r} fills {head!r}, and the source has no such argument",
+                f"{'rename it' if is_listed else 'set airflow_var_key'}; {suggest(head, set(known))}",
+                key=("sources", name, "dlt_ops", *(("secrets", key) if is_listed else ("airflow_var",))),
+                warning=not settings.uses,  # code of the project's own may read it in ways that cannot be seen
+            )
 
 
 def alert_sink_registered(context: ValidationContext) -> Iterator[RuleFinding]:

@@ -1,7 +1,7 @@
 """What a rule is, and what it finds."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -45,7 +45,7 @@ class RuleFinding:
     def from_problem(cls, source: str | None, problem: Problem) -> Self:
         """Restate a mistake in config.toml, naming its key from the source's own table."""
         inner = problem.path[3:] if problem.path[:3] == ("sources", source, "dlt_ops") else ()
-        return cls.from_error(source, Problem(inner or problem.path, problem.message), "correct it", key=problem.path)
+        return cls.from_error(source, replace(problem, path=inner or problem.path), "correct it", key=problem.path)
 
 
 @dataclass(frozen=True)
@@ -58,3 +58,5 @@ class RuleSpec:
     default_on: bool = True
     needs_import: bool = False
     """Whether it reads `context.built`, and so misses a source that cannot be imported."""
+    edits_code: bool = False
+    """Whether its findings are mended in a source's code, and so only warn where `uses` names someone else's."""

@@ -1,5 +1,6 @@
 """The rule that reads the runs ledger."""
 
+import json
 import logging
 import os
 from collections import defaultdict
@@ -43,18 +44,19 @@ def ledger_tasks(context: ValidationContext, use_connections: bool) -> Iterator[
     for name in context.defined:
         source = context.sources[name]
         if source.destination and source.dataset and context.applies("stale_sources", name):
-            groups[source.destination, source.settings.destination_conn, _own_settings(source) and name].append(name)
+            groups[source.destination, source.settings.destination_conn, has_own_settings(source) and name].append(name)
     for names in groups.values():
         wanted = secrets.destination_secrets(context.sources[names[0]]) if use_connections else []
         try:
             values = secrets.fetch(wanted, context.registry, prefer_local=False)
+            json.dumps(values)  # an identity that a hook has made cannot go to the sandbox
         except Exception as error:
             log.info("stale_sources skips %s: %s", ", ".join(names), redact(str(error)))
         else:
             yield LedgerTask(sources=names, secrets=values, seconds=LEDGER_SECONDS)
 
 
-def _own_settings(source: Source) -> bool:
+def has_own_settings(source: Source) -> bool:
     """Whether dlt has settings for this pipeline alone, which may point it at another database."""
     name = source.pipeline_name
     return bool(dlt.secrets.get(name) or dlt.config.get(name)) or any(

@@ -44,6 +44,12 @@ def calls(tree: ast.Module, name: str) -> Iterator[ast.Call]:
             yield node
 
 
+def mentions(tree: ast.Module, key: str) -> bool:
+    """Whether any text in the code is that key of dlt's config, or a path through it."""
+    texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return any(key in text.split(".") for text in texts)
+
+
 def uses_checkpoints(project: Project, source: str) -> bool:
     """Whether `@with_checkpoints` decorates anything in the source's module or in its pipeline's `resource/`."""
     return any(

@@ -1,30 +1,28 @@
 """Builds a source that has no module: `uses = "module:function"`, with arguments from `[sources.<X>]`."""
 
 import inspect
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 from urllib.parse import urlsplit
 
 import dlt
-from dlt.common.configuration.providers import EnvironProvider
 from dlt.common.utils import update_dict_nested
 from dlt.extract import DltResource, DltSource
 from dlt.extract.reference import SourceFactory
 
 from dlt_ops_provider.errors import ConfigError
-from dlt_ops_provider.project import Project, Source, redaction, user_code
+from dlt_ops_provider.project import Project, Source, redaction
 from dlt_ops_provider.sources.reader import Reader
 from dlt_ops_provider.sources.secrets import source_secrets
 
 
-def build(project: Project, config: Source, *, offline: bool) -> tuple[DltSource, Reader]:
+def build(function: Any, project: Project, config: Source, *, offline: bool) -> tuple[DltSource, Reader]:
     """Call a source, a resource, or one of dlt's file readers, which is then fed the files that the section names.
 
     With `offline`, the credentials are made up, and the source is built only to be looked at.
     """
-    assert config.settings.uses
-    function: Any = user_code.resolve(project.root, config.settings.uses)
     if not isinstance(function, SourceFactory | DltResource):
         raise ConfigError(
             f"sources.{config.name}.dlt_ops.uses: {config.settings.uses} is not a dlt source or resource; "
@@ -43,6 +41,21 @@ def build(project: Project, config: Source, *, offline: bool) -> tuple[DltSource
     return reader.build(function, _arguments(project, config)), reader
 
 
+def arguments_of(function: Any) -> dict[str, Any]:
+    """What a source's section can fill, with each one's type. A file reader has those of the folder's listing too."""
+    functions = [function]
+    if isinstance(function, DltResource) and function.is_transformer:
+        from dlt.sources.filesystem import filesystem
+
+        functions.append(filesystem)
+    found: dict[str, Any] = {}
+    for each in functions:
+        found |= {name: parameter.annotation for name, parameter in inspect.signature(each).parameters.items()}
+        with suppress(Exception):  # annotations that are text can name anything
+            found |= get_type_hints(inspect.unwrap(each))
+    return found
+
+
 def _arguments(project: Project, config: Source) -> dict[str, Any]:
     """dlt takes a table from one provider alone, so it would miss a token inside a `client` from config.toml."""
     arguments = deepcopy({key: value for key, value in project.sections[config.name].items() if key != "dlt_ops"})
@@ -52,13 +65,13 @@ def _arguments(project: Project, config: Source) -> dict[str, Any]:
             f"sources.{config.name}.credentials: config.toml is no place for a secret; move it to .dlt/secrets.toml, "
             'or set secrets = { credentials = { airflow_conn = "..." } }'
         )
-    in_file = next(p for p in dlt.secrets.config_providers if p.name == "secrets.toml")
-    if secrets := in_file.get_value(config.name, dict, None, "sources")[0]:
+    providers = {provider.name: provider for provider in dlt.secrets.config_providers}
+    if secrets := providers["secrets.toml"].get_value(config.name, dict, None, "sources")[0]:
         update_dict_nested(arguments, deepcopy(secrets))
         for key, value in secrets.items():
             redaction.remember_setting(key, value)
     for key in tuple(arguments):
-        if EnvironProvider().get_value(key, str, "", "sources", config.name)[0] is not None:
+        if providers["Environment Variables"].get_value(key, str, "", "sources", config.name)[0] is not None:
             del arguments[key]  # dlt injects it, converted to the argument's type
     for request in source_secrets(config):
         *path, key = request.key.split(".")[2:]

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
+from typing import Any
 
 import dlt
 from dlt.common.configuration.exceptions import ConfigFieldMissingException
@@ -70,7 +71,7 @@ class SourceContext:
             **({"extract.next_item_mode": "fifo"} if self.source.settings.uses else {}),
         }
         with (
-            dlt_context(self.project.root, defaults, self.project.data_folder) as self._overrides,
+            dlt_context(self.project, defaults) as self._overrides,
             user_code.importable(self.project.root),
         ):
             self.override(PINNED)
@@ -102,7 +103,8 @@ class SourceContext:
         if self.project.data_folder != self.project.root:
             with suppress(OSError):  # a destination that needs the folder says so
                 self.project.data_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return open_target(self.source, dataset, self.registry, timeout)
+        given = self._overrides.get_value("credentials", object, "", "destination", self.source.destination or "")[0]
+        return open_target(self.source, dataset, self.registry, timeout, given)
 
     def alert(self, alerts: Callable[[bool], Sequence[Alert]]) -> None:
         """Deliver `alerts(include_values)` to every sink."""
@@ -113,15 +115,30 @@ class SourceContext:
         if problems := (*self.project.problems, *self.source.problems):
             raise ConfigError("\n".join(map(str, problems)))
 
+    def function(self) -> Callable[..., Any]:
+        """What makes the source: that of its module, or the one that `uses` names."""
+        root, uses = self.project.root, self.source.settings.uses
+        return user_code.resolve(root, uses) if uses else user_code.source_factory(root, self.project.module(self.name))
+
+    def _open_json_secrets(self, function: Callable[..., Any]) -> None:
+        requests = secrets.source_secrets(self.source)
+        arguments = builtin.arguments_of(function) if requests else {}
+        for request in requests:
+            *sections, key = request.key.split(".")
+            secret = self._overrides.get_value(key, object, "", *sections)[0]
+            if fields := secrets.as_fields(secret, arguments.get(".".join([*sections[2:], key]))):
+                self.override({request.key: fields})
+
     def build_source(self) -> DltSource:
         """Call the source's function. Its secrets must be in use already."""
         root = self.project.root
-        factory = None if self.source.settings.uses else user_code.source_factory(root, self.project.module(self.name))
+        function = self.function()
+        self._open_json_secrets(function)
         try:
             source, self.reader = (
-                (factory(), Reader(self.project, self.source))
-                if factory
-                else builtin.build(self.project, self.source, offline=bool(self.placeholders))
+                builtin.build(function, self.project, self.source, offline=bool(self.placeholders))
+                if self.source.settings.uses
+                else (function(), Reader(self.project, self.source))
             )
             self.reader.hint(source)
             _refuse_unknown_sensitive(self.source, source)
@@ -143,7 +160,10 @@ class SourceContext:
 
     def describe_source(self) -> DltSource:
         """Build the source only to look at it, with stand-ins for the secrets that dlt cannot resolve."""
-        return with_placeholders(self.build_source, self._overrides, self.placeholders)
+        return self.with_placeholders(self.build_source)
+
+    def with_placeholders(self, build: Callable[[], DltSource]) -> DltSource:
+        return with_placeholders(build, self._overrides, self.placeholders)
 
 
 def _refuse_unknown_sensitive(config: Source, source: DltSource) -> None:

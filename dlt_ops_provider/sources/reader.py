@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +83,8 @@ class Reader:
         self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
         self.defaulted: set[str] = set()
         """The resources whose disposition nobody has chosen."""
+        self.is_full: Callable[[], bool] = lambda: False
+        """Whether the run has all the rows that its limit allows."""
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         """Call a source or a resource with the arguments of its section."""

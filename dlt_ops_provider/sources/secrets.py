@@ -1,10 +1,13 @@
 """Fetches the secrets that a source declares, from the backends that it names."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 import dlt
+from dlt.common.configuration.specs import BaseConfiguration, GcpCredentials
 
 from dlt_ops_provider.errors import DltOpsError, SecretError
 from dlt_ops_provider.plugins import Registry, SecretBackend
@@ -19,6 +22,15 @@ class SecretRequest:
     key: str
     backend: str
     reference: str
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """What a Connection gives."""
+
+    secret: Any
+    beside: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of the same section, such as a location. They fill those that the project has not set."""
 
 
 def requests_for(prefix: str, table: SecretReferences) -> list[SecretRequest]:
@@ -48,16 +60,32 @@ def fetch(requests: Iterable[SecretRequest], registry: Registry, *, prefer_local
             continue
         backend: SecretBackend = registry.load("secret_backend", request.backend)()
         try:
-            values[request.key] = backend.fetch(request.reference)
+            if fetch_settings := getattr(backend, "fetch_settings", None):
+                found = fetch_settings(request.reference, is_destination=request.key.startswith("destination."))
+            else:
+                found = Fetched(backend.fetch(request.reference))
         except DltOpsError as error:
             variable = request.key.upper().replace(".", "__")
             local = f", or set it in .dlt/secrets.toml or as {variable}" if prefer_local else ""
             missing.append(f"{request.key}: {error}{local}")
         else:
-            redaction.remember_setting(request.key, values[request.key])
+            redaction.remember_setting(request.key, found.secret)
+            values[request.key] = found.secret
+            beside = {f"{request.key.rpartition('.')[0]}.{key}": value for key, value in found.beside.items()}
+            values |= {key: value for key, value in beside.items() if dlt.config.get(key) is None}
     if missing:
         raise SecretError("\n".join(missing))
     return values
+
+
+def as_fields(secret: object, annotation: Any) -> dict[str, Any] | None:
+    """A JSON secret's fields, if it fills one of dlt's credentials objects. Only Google's are made from JSON text."""
+    kinds = [kind for kind in get_args(annotation) or [annotation] if isinstance(kind, type)]
+    takes_fields = any(issubclass(kind, BaseConfiguration) and not issubclass(kind, GcpCredentials) for kind in kinds)
+    with suppress(ValueError):
+        if takes_fields and isinstance(secret, str) and isinstance(fields := json.loads(secret), dict):
+            return None if fields.get("type") == "service_account" else fields
+    return None
 
 
 def _dlt_resolves(dotted: str) -> bool:

@@ -1,7 +1,7 @@
 """Reads the source into a folder of the run's own, with the checks watching each batch."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
 from datetime import UTC, datetime
 from functools import partial
@@ -34,11 +34,12 @@ from dlt_ops_provider.rows.package import Package
 from dlt_ops_provider.rows.replay import row_by_row
 from dlt_ops_provider.rows.step import RowStep
 from dlt_ops_provider.rows.stream import stream
-from dlt_ops_provider.rows.wiring import wire
+from dlt_ops_provider.rows.wiring import limit_rows, wire
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.reader import Conclusion, Destination
 from dlt_ops_provider.stages.handoff import Handoff, Manifest, write_package
 from dlt_ops_provider.stages.isolation import Isolation
+from dlt_ops_provider.stages.ownership import notice_predecessors, own_tables, refuse_taken
 from dlt_ops_provider.stages.past import Past
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.replace_safety import emptied_tables
@@ -49,6 +50,7 @@ from dlt_ops_provider.store import Store
 from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.declared import forget_withdrawn, tables_of
 from dlt_ops_provider.tables.load import by_resource, by_table
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,8 @@ def extract(ctx: SourceContext, run: Run) -> Run:
             row_by_row(declared.plan, [each.name for each in source.resources.extracted]) if replay else declared.plan
         )
         scope = Scope(ctx.source, run, source, target, stored)
+        own = own_tables(stored, base_state, has_state=bool(target.pipeline.state.get("sources")))
+        _refuse_taken(ctx, run, target, source, live, [each for each in scope.planned if each[0].table not in own])
         if run.window:
             _detach_from_state(target, source)
         package = Package(ctx.source, run.run_id, folder, target.storage, live, _rows_in_a_file())
@@ -80,6 +84,8 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         steps = wire(
             ctx.project, source, plan, package, scope.bind(), run.started_at, ctx.host.progress, is_replay=run.is_replay
         )
+        if run.limit:
+            ctx.reader.is_full = limit_rows(source, steps, run.limit)
         past.inform(steps, scope.reaches)
         package.quarantine.known = past.held_keys
         if replay:
@@ -124,6 +130,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
             released=past.released(landing) | past.held_of(concluded.read_whole) | (replay.marks if replay else {}),
             deletions=concluded.deletions,
             files_table=concluded.files_table,
+            first_tables=sorted({load.table for load in loads} - own),
             schema_hash=base_hash,
         )
         if will_load and not run.dry:
@@ -167,7 +174,7 @@ def _findings(
         name, engine = step.resource.name, step.judge.engine
         count = rows.get(name, 0) if step.judge.loads else step.judge.passed
         load = Load(count, past.counts.get(name, ()), windowed=bool(run.window), is_refresh=run.is_refresh)
-        found = engine.findings(load if closed and not step.is_stopped else None)
+        found = engine.findings(load if closed and not (step.is_stopped or run.limit) else None)
         yield from (each for each in found if each.outcome == "fail" or not step.is_stopped)
         yield from engine.waiting(partial(Change.joined, capabilities=capabilities))
 
@@ -194,6 +201,7 @@ def _restore(
         )
         base_hash = stored.stored_version_hash if stored else None
         _as_of_now(target, source, stored, live)
+        notice_predecessors(target, source.name)
         base_state = deepcopy(target.pipeline.state.get("sources", {}).get(source.name, {}))
         if run.is_refresh:
             forget_progress(target, source, is_whole=not run.resources)
@@ -202,6 +210,20 @@ def _restore(
             past.read(store, source, needing_history)
     stay_ahead_of(run.base_load_id)
     return stored, base_hash, base_state, live, past
+
+
+def _refuse_taken(
+    ctx: SourceContext, run: Run, target: Target, source: DltSource, live: LiveTables, first: Sequence[Any]
+) -> None:
+    """Before any row is read. Load asks again under the lock, and about the tables that rows have chosen."""
+    tables = {
+        load.table: run.is_refresh or WriteMode.of(table).deletes == "table"
+        for load, table in first
+        if live(load.table) or not target.adapter
+    }
+    if tables:
+        with target.connected():
+            refuse_taken(target, ctx.source, source.schema.name, tables)
 
 
 def _as_of_now(target: Target, source: DltSource, stored: Schema | None, live: LiveTables) -> None:

@@ -45,6 +45,8 @@ class Manifest(BaseModel):
     deletions: list[Deletion] = []
     files_table: str | None = None
     """The table of the files that the package has records of."""
+    first_tables: list[str] = []
+    """Those of `loads` that were not known to be the source's own."""
     schema_hash: str | None = None
     """Of the stored schema that the extract began with."""
     files: dict[str, str] = {}

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,13 @@ from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.destinations.unchanged import is_unchanged
 from dlt_ops_provider.dlt_bridge.clients import LoadHooks, divert_to_staging
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, new_package
-from dlt_ops_provider.errors import BypassError, PartialLoadError
+from dlt_ops_provider.errors import BypassError, OwnershipError, PartialLoadError
 from dlt_ops_provider.rows.layout import forget_missing
 from dlt_ops_provider.rows.windows import refuse_partial
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.entries import check_rows, isolation_error
 from dlt_ops_provider.stages.handoff import Manifest, read_package
+from dlt_ops_provider.stages.ownership import refuse_taken, taken, unshared
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.ledger import Landing
@@ -83,6 +84,7 @@ class LoadPackage:
         store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
         announced = self._landing()
         store.pending.record(manifest.load_id, run.run_id, self._append_tables(), migration.new, announced)
+        self._claim(store)
         store.coverage.record(run.run_id, manifest.load_id, manifest.loads)
         store.quarantine.release(run.run_id, manifest.released)
         migration.apply()
@@ -141,6 +143,27 @@ class LoadPackage:
             for name, found in self._files.items():
                 files.place(found, schema, name, folder, capabilities, self._target.adapter, columnar=name in columnar)
         pipeline.load()
+
+    def refuse_taken(self, rivals: Mapping[str, str]) -> None:
+        """`rivals` has, by table, another pipeline that is loading it just now."""
+        config, adapter = self._ctx.source, self._target.adapter
+        swapped = {load.table for load in self._manifest.loads if load.swaps}
+        first = {
+            name: name in swapped or WriteMode.of(self._schema.tables[name]).deletes == "table"
+            for name in self._manifest.first_tables
+        }
+        for table in (table for table in unshared(config, first) if table in rivals):
+            raise taken(config, table, rivals[table], empties=first[table])
+        present = adapter.columns_of(first) if adapter and first else first
+        refuse_taken(self._target, config, self._schema.name, {name: first[name] for name in present})
+
+    def _claim(self, store: Store) -> None:
+        """Each load is recorded before it looks for others, so of two first loads at once at least one sees both."""
+        try:
+            self.refuse_taken(store.pending.tables_of_others() if self._manifest.first_tables else {})
+        except OwnershipError:
+            store.pending.withdraw(self._manifest.load_id)
+            raise
 
     def _unchanged(self, adapter: DestinationAdapter, migration: Migration) -> list[TableLoad]:
         changed = {each.change.table for each in self._manifest.findings if each.change}

@@ -49,6 +49,7 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> tuple[Landing | None
             if target.state_id() != load_id:
                 refuse_if_overtaken(ctx, target, run)
                 with _fetched(ctx, run, target) as package:
+                    package.refuse_taken({})
                     package.load()
             return None, False
 

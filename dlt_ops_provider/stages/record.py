@@ -60,6 +60,8 @@ class Run(BaseModel):
     """Whether preflight first accepts the changes that are waiting."""
     dry: bool = False
     """Extract and gate, and write nothing to the destination."""
+    limit: int | None = None
+    """The most rows to take of each resource, in a run whose rows are not kept."""
     dag_id: str | None = None
     dag_run_id: str | None = None
 

@@ -8,7 +8,8 @@ from dlt_ops_provider.checks.builtin import MinRows
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.checks.plan import Plan
 from dlt_ops_provider.checks.violations import Violation
-from dlt_ops_provider.destinations.overlap import holds_rows, other_source_in
+from dlt_ops_provider.destinations.overlap import holds_rows
+from dlt_ops_provider.destinations.owners import other_source_in
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.tables.load import TableLoad, by_table
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -30,7 +31,7 @@ def emptied_tables(target: Target, schema: Schema, plan: Plan, loads: Sequence[T
             may_be_empty = any(isinstance(check, MinRows) and check.value == 0 for check in checks)
             mode, has_rows = WriteMode.of(schema.tables[name]), counts.get(name, True) and not load.has_only_markers
             way = "a full refresh" if load.swaps else "replace"
-            if other := adapter and other_source_in(adapter, name, schema.name):
+            if other := adapter and other_source_in(adapter, schema, name):
                 violation = (
                     f"table {name!r} holds rows of source {other!r}, which {way} would remove; give this resource "
                     "another table_name or dataset, or drop the table if those rows are not wanted"

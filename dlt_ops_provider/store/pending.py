@@ -65,6 +65,20 @@ class PendingLoads:
         }
         self.adapter.insert(PENDING, [row])
 
+    def withdraw(self, load_id: str) -> None:
+        """Of a load that has left nothing to settle."""
+        self.adapter.delete(PENDING, pipeline_name=self.pipeline_name, load_id=load_id)
+
+    def tables_of_others(self) -> dict[str, str]:
+        """The tables that other pipelines' pending loads have rows for, each with one of those pipelines."""
+        return {
+            table: row["pipeline_name"]
+            for row in self.adapter.select(PENDING, ["pipeline_name", "landing"])
+            if row["pipeline_name"] != self.pipeline_name
+            for table, rows in Landing.model_validate_json(row["landing"]).tables.items()
+            if rows
+        }
+
     def correct(self, load_id: str, landing: Landing) -> None:
         """Before the load commits, note that it brings fewer rows than it has."""
         self.adapter.update(
@@ -90,7 +104,7 @@ class PendingLoads:
                 sweep.drop_new(self.adapter, load_id, self._ours_alone(json.loads(row["new_columns"] or "{}")))
                 QuarantineTable(self.adapter, self.source).hold_again(row["run_id"])
                 Coverage(self.adapter, self.source).forget_window(load_id)
-            self.adapter.delete(PENDING, pipeline_name=self.pipeline_name, load_id=load_id)
+            self.withdraw(load_id)
 
     def _ours_alone(self, new: NewColumns) -> NewColumns:
         """Another source may be loading into one of the tables just now."""

@@ -10,6 +10,8 @@ from dlt_ops_provider.errors import AssertionFailedError, SourceError
 from dlt_ops_provider.project.window import Window
 from tests.harness.forms import every_form
 
+pytestmark = pytest.mark.slow
+
 CURSOR = 'c=dlt.sources.incremental("at")'
 MERGE = 'primary_key="id", write_disposition="merge"'
 

@@ -152,7 +152,7 @@ def drawn(kind, count, number):
 def plain_dlt(shop, dataset, *, stamps=False):
     source = runpy.run_path(str(shop.root / "sales/source/shop.py"))["shop_source"]
     options = {"normalize.parquet_normalizer.add_dlt_load_id": stamps}
-    with dlt_context(shop.root, options), tempfile.TemporaryDirectory() as folder:
+    with dlt_context(shop.job().project, options), tempfile.TemporaryDirectory() as folder:
         pipeline = dlt.pipeline("shop_pipeline", folder, destination=shop.warehouse.destination, dataset_name=dataset)
         pipeline.run(source())
         pipeline.deactivate()

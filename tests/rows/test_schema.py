@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dlt_ops_provider.errors import AssertionFailedError, SchemaError
+from dlt_ops_provider.errors import AssertionFailedError
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
 from dlt_ops_provider.stages.preflight import preflight
@@ -177,7 +177,7 @@ def test_a_model_can_loosen_its_table_but_not_retype_it(anywhere):
     anywhere.run([{"id": 2}])
     assert anywhere.query("select id, a, b from orders order by id") == [(1, 1, 1), (2, None, None)]
     model("a=str")
-    with pytest.raises(SchemaError, match="the model makes column 'a' text, but table 'orders' has it as bigint"):
+    with pytest.raises(AssertionFailedError, match="a: incompatible with bigint, which only text would mend"):
         anywhere.run([{"id": 3, "a": "x"}])
 
 

@@ -58,7 +58,7 @@ def test_each_value_that_would_change_holds_its_own_row_with_its_own_advice(sql_
     sql_shop.run(good)
     odd = [
         ("text", "cut \ud83d", "repair it with add_map"),
-        ("n", 1.5, "widen the column"),
+        ("n", 1.5, "schema accept"),
         ("n", 2**70, "widen the column"),
         ("n", "007", "convert the value"),
         ("x", 2**53 + 1, "widen the column"),

@@ -16,6 +16,8 @@ from tests.harness.projects import Workshop
 from tests.harness.warehouses import DuckDB
 from tests.sources.test_formats import HOLD, reads
 
+pytestmark = pytest.mark.slow
+
 KEY = 'resources.shop.primary_key = "id"'
 
 

@@ -14,6 +14,8 @@ import sqlalchemy
 from dlt_ops_provider.errors import AssertionFailedError, ConfigError
 from dlt_ops_provider.project.window import Window
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "bearer-of-secrets"
 WINDOW = Window(start=datetime(2026, 1, 2, tzinfo=UTC), end=datetime(2026, 1, 4, tzinfo=UTC))
 ROWS = [{"id": day, "at": f"2026-01-0{day}T12:00:00Z", "amount": -1 if day == 3 else day} for day in range(1, 6)]

@@ -15,6 +15,8 @@ from dlt_ops_provider.stages.record import Run
 from tests.harness.faults import dying_before_commit
 from tests.harness.forms import FORMS, every_form
 
+pytestmark = pytest.mark.slow
+
 CURSOR = 'cursor=dlt.sources.incremental("at")'
 KEYED = 'primary_key="id"'
 MERGE = 'primary_key="id", write_disposition="merge"'

@@ -17,8 +17,8 @@ from dlt_ops_provider.checks.masking import Mask
 from dlt_ops_provider.errors import ConfigError, DestinationBusyError, DltOpsError
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project, Source
-from dlt_ops_provider.project.digest import project_from
-from dlt_ops_provider.project.project import CONFIG_FILE
+from dlt_ops_provider.project.digest import as_parsed, project_from
+from dlt_ops_provider.project.layers import CONFIG_FILE
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.sources import secrets
 from dlt_ops_provider.store import Store
@@ -125,7 +125,7 @@ def _problem(error: DltOpsError) -> dict[str, Any]:
 def _loaded(pipeline: Pipeline) -> Iterator[tuple[Project, Source]]:
     """From the project's folder, which may have `secrets.toml` too, or else from what the DAG carries."""
     if os.access(pipeline.root / CONFIG_FILE, os.R_OK):
-        yield (project := Project.load(pipeline.root)), project.source(pipeline.source)
+        yield (project := as_parsed(pipeline.root, pipeline.digest)), project.source(pipeline.source)
     elif pipeline.digest:
         with project_from(pipeline.digest) as project:
             yield project, project.source(pipeline.source)

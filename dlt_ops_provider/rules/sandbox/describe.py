@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any, cast, get_args, get_origin
 
 import dlt
-from dlt.extract import DltSource
+from dlt.extract import DltResource, DltSource
 from dlt.extract.validation import create_item_validator
 from pydantic import BaseModel, RootModel
 
@@ -49,6 +49,12 @@ def describe(source: DltSource, root: Path, home: Place | None) -> SourceFacts:
         shapes=shapes_of(source),
         schema_name=source.schema.name,
     )
+
+
+def arguments_in(resource: DltResource) -> list[str]:
+    """Those of its function and of the functions that feed it."""
+    codes = filter(None, (_code(function_of(each)) for each in parent_chain(resource)))
+    return [name for code in codes for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
 
 
 def _plain(value: object) -> Any:

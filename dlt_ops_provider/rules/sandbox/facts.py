@@ -65,6 +65,8 @@ class Outcome(BaseModel):
     """What came of one task."""
 
     facts: SourceFacts | None = None
+    arguments: list[str] | None = None
+    """Those of the source's function, once it is imported, and of its resources, once it is built."""
     effects: list[Effect] = Field(default_factory=list)
     objections: dict[int, str] = Field(default_factory=dict)
     """What the policies' predicates hold against the source, by policy."""
@@ -88,6 +90,8 @@ class Request(BaseModel):
     """All the work of one validation."""
 
     root: Path
+    profile: str
+    """Empty for none."""
     guarded: bool
     sources: list[str]
     predicates: list[str]

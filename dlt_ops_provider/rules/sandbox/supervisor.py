@@ -127,12 +127,12 @@ class Workers:
 
 def inspect(request: Request, folder: Path) -> Inspection:
     """Do all that a request asks."""
-    project = Project.load(request.root)
+    project = Project.load(request.root, request.profile)
     guard = ImportAuditHook(project.root, enabled=request.guarded)
     seconds = project.settings.import_timeout.total_seconds()
     advice = "move slow work inside a resource, or raise import_timeout under [dlt_ops]"
     # Entered once, here, because dlt takes longer to parse a large config.toml than to build a source.
-    with dlt_context(project.root) as overrides:
+    with dlt_context(project) as overrides:
         assert isinstance(overrides, CustomLoaderDocProvider)
         context = partial(visits.SandboxContext, project, overrides=overrides)
         project.names  # noqa: B018  # discovered once, and not by every fork

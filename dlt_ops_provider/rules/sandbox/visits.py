@@ -15,8 +15,9 @@ from dlt_ops_provider.errors import ConfigError, DltOpsError, SourceError
 from dlt_ops_provider.project import redaction, user_code
 from dlt_ops_provider.rules.policies import ask_predicates, policies_of
 from dlt_ops_provider.rules.sandbox.audit import ImportAuditHook, innermost
-from dlt_ops_provider.rules.sandbox.describe import describe
+from dlt_ops_provider.rules.sandbox.describe import arguments_in, describe
 from dlt_ops_provider.rules.sandbox.facts import Outcome, SourceFacts
+from dlt_ops_provider.sources.builtin import arguments_of
 from dlt_ops_provider.sources.context import PINNED, SourceContext
 from dlt_ops_provider.sources.placeholder_secrets import with_placeholders
 from dlt_ops_provider.sources.secrets import SecretRequest
@@ -49,18 +50,16 @@ def visit_source(ctx: SandboxContext, guard: ImportAuditHook) -> Iterator[Outcom
     """Import a source's module under the guard, then call its function and describe what it returns."""
     project = ctx.project
     with _visiting(ctx) as outcome:
-        if uses := ctx.source.settings.uses:
+        if ctx.source.settings.uses or any(module.name == ctx.name for module in project.modules):
             with guard.importing(outcome.effects):
-                user_code.resolve(project.root, uses)
-        elif any(module.name == ctx.name for module in project.modules):
-            with guard.importing(outcome.effects):
-                factory = partial(user_code.source_factory, project.root, project.module(ctx.name))
-                with_placeholders(factory, ctx.overrides, ctx.placeholders)
+                outcome.arguments = list(arguments_of(with_placeholders(ctx.function, ctx.overrides, ctx.placeholders)))
         if not outcome.effects:
             with guard.offline(lambda: ctx.placeholders):
                 source = ctx.describe_source()
             if ctx.placeholders and not source.resources:
                 raise SourceError("it has no resources")  # as when it reflects a stand-in database
+            for resource in source.resources.values() if outcome.arguments is not None else ():
+                outcome.arguments += [resource.name, *arguments_in(resource)]  # type: ignore[operator]
             homes = [(str(module.file), module.line) for module in project.modules if module.name == ctx.name]
             outcome.facts = describe(source, project.root, innermost(project.root, homes))
             outcome.objections = _ask_policies(ctx, outcome.facts, guard, outcome)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.checks.violations import Violation
-from dlt_ops_provider.destinations.overlap import other_source_in
+from dlt_ops_provider.destinations.owners import other_source_in
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.rows.layout import Layout
 from dlt_ops_provider.tables.load import Deletion
@@ -35,7 +35,7 @@ class KeyComparison:
         assert target.adapter
         table, names = self._layout.name, list(self._columns.values())
         with target.connected():
-            if other := other_source_in(target.adapter, table, self._layout.layouts.schema.name):
+            if other := other_source_in(target.adapter, self._layout.layouts.schema, table):
                 yield self._refusal(f"table {table!r} holds rows of source {other!r}, which would pass for deleted")
                 return
             has_marks = self._marked in self._layout.layouts.live(table)

@@ -15,6 +15,7 @@ import dlt
 from dlt.extract import DltSource
 from dlt.sources.filesystem import filesystem
 
+from dlt_ops_provider.destinations.owners import ADOPTED
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, function_of, key_of
 from dlt_ops_provider.errors import ConfigError, SourceError
@@ -49,7 +50,7 @@ class FolderReader(Reader):
 
     _format: Format
     _memory: FileMemory
-    _has_store = _is_ordinary = _is_replaced = _has_listed = False
+    _has_store = _is_ordinary = _is_replaced = _is_adopted = _has_listed = False
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         name, listing = self.config.name, take(arguments, filesystem)
@@ -88,6 +89,7 @@ class FolderReader(Reader):
         self._has_store, self._is_replaced = bool(destination.store), destination.is_ordinary and not self._is_ordinary
         state = resource_states(destination.target.pipeline.state, source.name).get(name, {}) if loaded else {}
         is_format_1 = bool(loaded) and not destination.is_refresh and FILE not in map(str.lower, table.stored)
+        self._is_adopted = ADOPTED in (loaded or {}) and _MEMORY not in state
         self._kept = state.get(_MEMORY) or {"memory": uuid.uuid4().hex, "is_format_1": is_format_1}
         table.is_format_1 = self._kept["is_format_1"]
         if not self._is_ordinary:
@@ -104,6 +106,7 @@ class FolderReader(Reader):
         super().conclude(package, steps, loads)
         judge = next((step.judge for step in steps if step.judge.loads), None)
         for load in loads if judge else ():
+            load.reach.reads_again |= self._is_adopted  # no record tells which files its rows are from
             load.rewritten, load.memory = self._rewritten, self._kept["memory"]
             load.revisited = sorted({*self._rewritten, *judge.files}) if judge and not load.cursor else []
         if self._is_ordinary and not (self._has_listed or any(step.cursor for step in steps if not step.judge.loads)):
@@ -127,6 +130,8 @@ class FolderReader(Reader):
             try:
                 for batch in self._format.read(unread.file) if unread.file.size else ():
                     yield Read(batch, self._format.form, unread.name)
+                    if self.is_full():
+                        return
             except (ValueError, Warning, EOFError, OSError, LookupError) as error:
                 raise SourceError(f"cannot read {unread.file.path}: {type(error).__name__}: {error}") from error
             if self._is_ordinary:

@@ -28,6 +28,8 @@ jobs:
         run: pip install -r requirements.txt
       - name: Validate
         run: dlt-ops pipeline validate --strict
+      - name: Test
+        run: if [ -d tests ]; then pip install pytest && pytest tests; fi
       - name: Refuse breaking changes
         if: github.event_name == 'pull_request'
         run: dlt-ops contract diff --base HEAD^1

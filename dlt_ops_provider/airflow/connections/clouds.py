@@ -1,0 +1,54 @@
+"""Google's and Amazon's Connections. An identity that has to be asked for comes from the provider's own hook."""
+
+import json
+from typing import Any
+
+from dlt_ops_provider.airflow.connections.fields import Fields
+from dlt_ops_provider.sources.secrets import Fetched
+
+_ASKED_OF_GOOGLE = (
+    "impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url", "quota_project_id",
+    "is_anonymous",
+)  # fmt: skip
+_AWS_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_HARMLESS_TO_DROP = {"retries", "connect_timeout", "read_timeout", "max_pool_connections", "tcp_keepalive"}
+
+
+def google(fields: Fields) -> Fetched:
+    project, location = fields.take("project"), fields.take("location")
+    beside = {"location": location} if location and fields.is_destination else {}
+    if not fields.is_destination:
+        fields.refuse(*_ASKED_OF_GOOGLE, because="dlt's sources would run as the machine instead; give a key")
+    if asked := next((name for name in _ASKED_OF_GOOGLE if fields.extra.get(name)), None):
+        with fields.hook(asked, "google", "common.hooks.base_google.GoogleBaseHook") as hook:
+            identity, project = hook.get_credentials_and_project_id()
+        if not project:
+            raise fields.refusal(asked, "it names no project; set project too")
+        from dlt_ops_provider.dlt_bridge.clients import google_credentials
+
+        return Fetched(google_credentials(identity, project), beside)
+    if text := fields.take_file("key_path"):
+        fields.extra["keyfile_dict"] = text
+    named = {"project_id": project} if project else {}
+    # As one JSON string: given field by field, dlt ignores its `token_uri`. Without a key it is the machine.
+    return Fetched(json.dumps(key | named) if (key := fields.take_table("keyfile_dict")) else named, beside)
+
+
+def aws(fields: Fields) -> dict[str, Any]:
+    session, s3 = fields.take_table("session_kwargs"), fields.take_table("service_config").get("s3", {})
+    config = fields.take_table("config_kwargs")
+    if style := config.get("s3", {}).pop("addressing_style", None):
+        fields.extra["s3_url_style"] = style
+    for name in (name for name, value in config.items() if value and name not in _HARMLESS_TO_DROP):
+        if (name, config[name]) != ("signature_version", "s3v4"):
+            raise fields.refusal(f"config_kwargs.{name}", "dlt's credentials cannot carry it; set dlt's kwargs instead")
+    if str(fields.extra.get("verify", True)).lower() != "true":
+        raise fields.refusal("verify", "dlt's credentials cannot carry it; set AWS_CA_BUNDLE instead")
+    named = session | fields.extra | {key: s3[key] for key in {"endpoint_url"} & s3.keys()}
+    if fields.login and fields.password:
+        named |= zip(_AWS_KEYS, (fields.login, fields.password), strict=False)
+    if "role_arn" in named:
+        with fields.hook("role_arn", "amazon", "aws.hooks.base_aws.AwsBaseHook", client_type="s3") as hook:
+            named |= zip(_AWS_KEYS, hook.get_credentials(), strict=False)
+        named.pop("profile_name", None)  # which would win over the role's keys
+    return {key: v for key, v in named.items() if key not in ("role_arn", "verify") and not key.startswith("assume_")}

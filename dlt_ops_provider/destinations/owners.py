@@ -1,0 +1,108 @@
+"""Whose rows a dataset's tables hold, as dlt's own tables tell. This needs SQL, but no adapter."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dlt.common.destination.exceptions import DestinationUndefinedEntity
+from dlt.common.schema import Schema
+from dlt.common.versioned_state import decompress_state
+from dlt.destinations.job_client_impl import SqlJobClientBase
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.dlt_bridge.clients import load_id_of
+
+ADOPTED = "x-dlt-ops-adopted"
+"""On a table: the schemas whose rows in it count as its source's own."""
+
+
+def own_schemas(schema_name: str, table: Mapping[str, Any]) -> list[str]:
+    return [schema_name, *table.get(ADOPTED, ())]
+
+
+def other_source_in(adapter: DestinationAdapter, schema: Schema, table: str) -> str | None:
+    """A source besides that of `schema` whose rows a table holds."""
+    present = adapter.columns_of([table, "_dlt_loads"])
+    if "_dlt_loads" not in present or "_dlt_load_id" not in present.get(table, ()):
+        return None
+    name, load, stamp = map(adapter.column, ("schema_name", "load_id", "_dlt_load_id"))
+    loads = f"SELECT DISTINCT {name} FROM {adapter.table('_dlt_loads')}"
+    writers = adapter.execute(f"{loads} WHERE {load} IN (SELECT {stamp} FROM {adapter.stored_table(table)})")
+    own = own_schemas(schema.name, schema.tables.get(table, {}))
+    return next((str(writer) for (writer,) in writers if writer not in own), None)
+
+
+@dataclass(frozen=True)
+class StoredPipeline:
+    """A pipeline's latest state."""
+
+    name: str
+    state_id: str | None
+    state: dict[str, Any]
+
+    @property
+    def schema_names(self) -> list[str]:
+        return list(self.state.get("schema_names") or ())
+
+
+class Neighbours:
+    """The other pipelines of a connected target's dataset."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._schemas: dict[str, Schema | None] = {}
+
+    @cached_property
+    def names(self) -> list[str]:
+        own = self._target.pipeline.pipeline_name
+        return [name for name in self._distinct("_dlt_pipeline_state", "pipeline_name") if name != own]
+
+    def pipeline(self, name: str) -> StoredPipeline | None:
+        with suppress(DestinationUndefinedEntity):
+            if stored := self._target.client.get_stored_state(name):
+                return StoredPipeline(name, load_id_of(stored), decompress_state(stored.state))
+        return None
+
+    def schema(self, name: str) -> Schema | None:
+        if name not in self._schemas:
+            self._schemas[name] = self._target.stored_schema(name)
+        return self._schemas[name]
+
+    def using(self, schema_name: str) -> list[str]:
+        """The pipelines that load with a schema."""
+        return [each.name for each in self._pipelines if schema_name in each.schema_names]
+
+    def schemas_with(self, table: str, besides: Collection[str]) -> Iterator[str]:
+        """The schemas that have had a load into a table."""
+        for name in (name for name in self._schema_names if name not in besides):
+            if (schema := self.schema(name)) and table in schema.data_table_names(seen_data_only=True):
+                yield name
+
+    def count(self, table: str) -> int:
+        rows = self._select("count(*)", table)
+        return int(rows[0][0]) if rows else 0
+
+    @cached_property
+    def _pipelines(self) -> list[StoredPipeline]:
+        return list(filter(None, map(self.pipeline, self.names)))
+
+    @cached_property
+    def _schema_names(self) -> list[str]:
+        return self._distinct("_dlt_version", "schema_name")
+
+    def _distinct(self, table: str, column: str) -> list[str]:
+        client = self._target.client
+        if not isinstance(client, SqlJobClientBase):
+            return []
+        normalize = client.schema.naming.normalize_path
+        found = self._select(f"DISTINCT {client.sql_client.escape_column_name(normalize(column))}", normalize(table))
+        return sorted(name for (name,) in found)
+
+    def _select(self, what: str, table: str) -> Sequence[Sequence[Any]]:
+        with suppress(DestinationUndefinedEntity):
+            sql = self._target.client.sql_client
+            return list(sql.execute_sql(f"SELECT {what} FROM {sql.make_qualified_table_name(table)}"))
+        return []

@@ -1,0 +1,99 @@
+"""Samples a source, and words the checks that its rows bear out as TOML."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tomlkit
+from dlt.extract import DltSource
+
+from dlt_ops_provider.checks.sensitive import Sensitive
+from dlt_ops_provider.checks.suggestions import Suggestion, for_column, for_key
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, key_of, model_of
+from dlt_ops_provider.errors import AssertionFailedError, DltOpsError
+from dlt_ops_provider.operations.rehearsal import Rehearsal, rehearsal
+from dlt_ops_provider.project import Project
+from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.rows.declare import aliases_of
+from dlt_ops_provider.sources.secrets import source_secrets
+from dlt_ops_provider.tables.names import plain
+
+
+def suggest_checks(project: Project, name: str, resources: Sequence[str], limit: int) -> str:
+    """From the first `limit` rows of each resource, as they would be stored."""
+    project = replace(project, settings=project.settings.model_copy(update={"load_timestamp_column": None}))
+    block = project.tenants[name].block if name in project.tenants else name
+    source = _described(project, name)
+    holding: dict[str, Any] = {
+        each.name: {"schema": {"on_failure": "quarantine"}} for each in source.resources.extracted
+    }
+    with rehearsal(project, name, _every_row, is_offline=False, assertions=holding, contract=None) as trial:
+        run = trial.run(resources=tuple(resources), limit=limit)
+        if trial.refusal:
+            raise AssertionFailedError(trial.refusal)
+        unfit = {each.resource: each.rows_failed or 0 for each in trial.findings if each.check == "schema"}
+        parts = []
+        with trial.database() as database:
+            for resource, count in run.rows_by_resource.items():
+                tables = [table for table in run.tables[resource] if run.rows_by_table.get(table)]
+                lines = [_heading(resource, count, unfit.get(resource, 0), limit)]
+                if len(tables) == 1:
+                    if resource in project.source(name).settings.assertions:
+                        lines.append("# It has checks already; add to them what you want of these.")
+                    path = f"sources.{block}.dlt_ops.assertions.{tomlkit.key(resource).as_string()}"
+                    rows = database.table(tables[0]).to_arrow_table()
+                    lines += [f"[{path}]", *_checks(project, name, source, resource, rows)]
+                elif tables:
+                    lines.append("# They go to several tables, which one set of checks would not fit.")
+                parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def _described(project: Project, name: str) -> DltSource:
+    try:
+        with rehearsal(project, name, Rehearsal.as_written, is_offline=False) as trial, trial.active():
+            trial.use_secrets(source_secrets(trial.source))
+            return trial.build_source()
+    except DltOpsError as error:
+        error.args = (redact(str(error)),)
+        raise error from None
+
+
+def _every_row(trial: Rehearsal) -> DltSource:
+    """A merge would hide the repeats that a check sees."""
+    source = trial.as_written()
+    for resource in source.resources.values():
+        resource.apply_hints(write_disposition="append")
+    trial.reader.defaulted.clear()
+    return source
+
+
+def _heading(resource: str, rows: int, unfit: int, limit: int) -> str:
+    heading = f"# {resource!r}: {rows:,} row(s) seen."
+    if unfit:
+        heading += f" Another {unfit:,} did not fit the schema; `pipeline run --dry-run` says why."
+    if rows + unfit >= limit:
+        heading += " Later rows may differ; raise --limit to see more."
+    return heading
+
+
+def _checks(project: Project, name: str, source: DltSource, resource: str, rows: Any) -> Iterator[str]:
+    own = source.resources[resource]
+    sensitive = Sensitive.of(project, project.source(name)).with_aliases(aliases_of(model_of(own), set()))
+    rows = rows.select([column for column in rows.column_names if not column.startswith("_dlt_")])
+    declared = list(map(plain, key_of(own)))
+    growing = {*declared, plain(getattr(cursor_of(own), "cursor_path", None) or "_")}
+    yield from map(_line, for_key(rows, declared))
+    for column in rows.column_names:
+        found = for_column(column, rows[column], is_sensitive=sensitive.hides(column), grows=column in growing)
+        yield from (_line(each, f"columns.{tomlkit.key(column).as_string()}.") for each in found)
+
+
+def _line(suggestion: Suggestion, prefix: str = "") -> str:
+    if suggestion.value is None:
+        return f"# {suggestion.evidence}"
+    value: Any = tomlkit.item(suggestion.value)
+    if suggestion.holds_outliers:
+        value = tomlkit.inline_table()
+        value.update(value=suggestion.value, on_failure="quarantine")
+    return f"{prefix}{suggestion.check} = {value.as_string()}  # {suggestion.evidence}"

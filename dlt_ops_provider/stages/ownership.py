@@ -1,0 +1,82 @@
+"""A table has an owner. A source's first load into one that holds another pipeline's rows is refused."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dlt.common.schema import Schema
+
+from dlt_ops_provider.destinations.owners import ADOPTED, Neighbours
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.errors import OwnershipError
+from dlt_ops_provider.project import Source
+from dlt_ops_provider.stages.scope import FEEDERS
+from dlt_ops_provider.tables.names import plain, plain_set
+
+log = logging.getLogger(__name__)
+
+PREDECESSORS = "dlt_ops_adopted"
+"""In the source's state, by adopted pipeline: its tables, and the id of its state when they were last compared."""
+
+
+def own_tables(stored: Schema | None, source_state: Mapping[str, Any], *, has_state: bool) -> set[str]:
+    """Those that the source is known to have loaded or adopted. Its schema can be a namesake's too."""
+    tables = stored.data_tables(seen_data_only=True) if stored else []
+    is_format_1 = has_state and FEEDERS not in source_state
+    feeders = source_state.get(FEEDERS, {})
+    resources = {resource for each in feeders.values() for resource in each}
+    return {
+        table["name"] or ""
+        for table in tables
+        if is_format_1 or ADOPTED in table or table["name"] in feeders or table.get("resource") in resources
+    }
+
+
+def refuse_taken(target: Target, config: Source, schema_name: str, tables: Mapping[str, bool]) -> None:
+    """`tables` are not known to be the source's own. Each maps to whether its load would delete all other rows."""
+    neighbours, wanted = Neighbours(target), unshared(config, tables)
+    own = neighbours.schema(schema_name) if wanted else None
+    loaded = own.data_table_names(seen_data_only=True) if own else []
+    for table in wanted:
+        if table in loaded:  # by our windows, which store no state, or by a namesake
+            holders = neighbours.using(schema_name)
+        else:
+            schemas = list(neighbours.schemas_with(table, besides=[schema_name]))
+            holders = [name for each in schemas for name in neighbours.using(each) or [f"{each}_pipeline"]]
+        if holders and neighbours.count(table):
+            raise taken(config, table, holders[0], empties=tables[table])
+
+
+def unshared(config: Source, tables: Mapping[str, bool]) -> list[str]:
+    shared = plain_set(config.settings.shared_tables)
+    return [table for table, empties in tables.items() if empties or plain(table) not in shared]
+
+
+def taken(config: Source, table: str, holder: str, *, empties: bool) -> OwnershipError:
+    sharing = f'To load beside them, set shared_tables = ["{table}"] under [sources.{config.name}.dlt_ops]'
+    if empties:
+        sharing = "As this load would remove them, shared_tables cannot serve; to keep both, choose another dataset"
+    return OwnershipError(
+        f"table {table!r} holds rows of pipeline {holder!r}, and source {config.name!r} has never loaded it. Nothing "
+        f"was loaded. To carry on where that pipeline is, stop it and run `dlt-ops pipeline adopt -s {config.name} "
+        f"--from {holder}`. {sharing}"
+    )
+
+
+def doubt_cursors(source_state: dict[str, Any], tables: Iterable[str]) -> None:
+    """Have the next load hold its rows against these tables, which may have some that no cursor of ours knows."""
+    source_state.setdefault(FEEDERS, {}).update({table: {} for table in tables})
+
+
+def notice_predecessors(target: Target, source: str) -> None:
+    """An adopted pipeline that has run again has loaded rows that this run will meet."""
+    if not (adopted := target.pipeline.state.get("sources", {}).get(source, {}).get(PREDECESSORS)):
+        return
+    neighbours = Neighbours(target)
+    with target.pipeline.managed_state() as state:
+        own = state["sources"][source]
+        for pipeline in filter(None, map(neighbours.pipeline, adopted)):
+            if (known := own[PREDECESSORS][pipeline.name])["state_id"] != pipeline.state_id:
+                log.warning("Pipeline %s has run since it was adopted; stop it, or it will repeat rows", pipeline.name)
+                known["state_id"] = pipeline.state_id
+                doubt_cursors(own, known["tables"])
