@@ -2,6 +2,7 @@
 
 import base64
 import json
+import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -41,6 +42,13 @@ def providers(monkeypatch):
     import airflow.providers
 
     assert PROVIDERS.exists(), "these tests need scripts/install_providers.sh to be run"
+    resolve = socket.getaddrinfo
+
+    def only_here(host, *rest, **options):
+        assert host in ("127.0.0.1", "localhost", None), f"a hook has tried to reach {host}"
+        return resolve(host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_here)
     monkeypatch.syspath_prepend(PROVIDERS)
     monkeypatch.setenv("PYTHONPATH", str(PROVIDERS), prepend=":")
     monkeypatch.setattr(airflow.providers, "__path__", [*airflow.providers.__path__, f"{PROVIDERS}/airflow/providers"])
@@ -221,7 +229,9 @@ def test_bigquery_is_reached_as_the_impersonated_account(
     monkeypatch.setenv("AIRFLOW_CONN_GCP", json.dumps({"conn_type": "google_cloud_platform", "extra": extra}))
     with HTTPServer(("127.0.0.1", 0), Tokens) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr("google.auth.iam._IAM_ENDPOINT", f"http://127.0.0.1:{server.server_port}/{{}}")
+        monkeypatch.setattr(
+            "google.auth.iam._build_iam_endpoint", lambda who, *_: f"http://127.0.0.1:{server.server_port}/{who}"
+        )
         monkeypatch.setattr(
             "google.auth.credentials.CredentialsWithRegionalAccessBoundary._maybe_start_regional_access_boundary_refresh",
             lambda *_: None,

@@ -46,7 +46,7 @@ def test_on_the_weather_it_points_out_the_gale_and_holds_it(shop):
     shutil.copy(WEATHER, shop.root / "in")
     shop.settings(extra='[sources.shop]\nbucket_url = "in"')
     shop.configure(config='uses = "dlt.sources.filesystem:read_csv"')
-    as_text = shop.cli("checks", "suggest", "-s", "shop", "--limit", 2000).output
+    as_text = shop.cli("checks", "suggest", "-s", "shop", "--limit", 5000).output
     assert "# wind_speed is numbers and 'NA'" in as_text and "1,048.361" in as_text and "raise --limit" in as_text
     shop.settings(extra='[sources.shop]\nbucket_url = "in"\nna_values = ["NA"]')
     text, checks, run = paste(shop)
