@@ -54,7 +54,10 @@ def run_gate(
     root: str | os.PathLike[str], source: str, rows: Mapping[str, Any], *, profile: str | None = None
 ) -> GateResult:
     """`rows` has what each resource yields in place of its own: a list of rows, an Arrow table or a data frame."""
-    pages = {name: given if is_table(given) else list(given) for name, given in rows.items()}
+    pages = {
+        name: given if is_table(given) else [given] if isinstance(given, dict) else list(given)
+        for name, given in rows.items()
+    }
     with rehearsal(Project.load(root, profile), source, partial(_fed, pages), is_offline=True) as trial:
         run = trial.run()
         warnings = [each.describe(source) for each in trial.findings if each.outcome == "warn"]

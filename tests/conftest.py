@@ -11,6 +11,7 @@ os.environ.update(
 import pytest
 from hypothesis import settings
 
+from dlt_ops_provider.project import redaction
 from tests.harness.bigquery import BigQuery, bigquery_service
 from tests.harness.projects import Workshop
 from tests.harness.servers import postgres_server
@@ -25,6 +26,12 @@ def state_home(tmp_path, monkeypatch):
     """Where local hand-off and scratch folders go."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return tmp_path / "state" / "dlt-ops"
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets():
+    """A word that one test has used as a secret would be masked in all later ones."""
+    redaction._secrets.clear()
 
 
 @pytest.fixture

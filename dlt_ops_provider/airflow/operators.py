@@ -18,6 +18,7 @@ from dlt_ops_provider.errors import (
     ConfigError,
     DagOutdatedError,
     DltOpsError,
+    IsolatedError,
     SourceError,
 )
 from dlt_ops_provider.project import Project, redaction
@@ -67,7 +68,7 @@ class DltStageOperator(BaseOperator):
             if isinstance(error, SourceError) and error.trace:
                 self.log.error("Traceback of the project's code:\n%s", error.trace)
             if isinstance(error, DltOpsError) and not error.retryable:
-                ending = f"\n{self.if_refused}" if isinstance(error, AssertionFailedError) else ""
+                ending = f"\n{self.if_refused}" if isinstance(error, AssertionFailedError | IsolatedError) else ""
                 raise AirflowFailException(f"{type(error).__name__}: {error}{ending}") from None
             raise
         self._hand_on(context, run)
@@ -77,7 +78,8 @@ class DltStageOperator(BaseOperator):
         previous = self._upstream(self.follows)
         run = self._pull(context, previous)
         if run is None or run.failure:
-            raise AirflowFailException(f"task {previous.task_id!r} has not succeeded; clear the run from there")
+            where = "extract" if run and run.failure and run.failure.stage == "gate" else "there"
+            raise AirflowFailException(f"task {previous.task_id!r} has not succeeded; clear the run from {where}")
         return run
 
     def refine(self, context: Context, run: Run) -> Run:
@@ -120,7 +122,7 @@ class DltStageOperator(BaseOperator):
     def _refuse_clearing(self, context: Context, earlier: Run) -> None:
         """It hands on what it had, so the run's record stays as it was."""
         self._hand_on(context, earlier)
-        where = "it again" if earlier.failure and self.stage != "gate" else "preflight"
+        where = "preflight" if not earlier.failure else "extract" if self.stage == "gate" else "it again"
         raise AirflowFailException(
             f"{self.task_id} was cleared without the tasks after it, so it has done nothing. "
             f"Clear {where} with Downstream selected."
@@ -307,6 +309,7 @@ class DltOutcomeOperator(DltStageOperator):
     """Fails, without retries, if a resource was isolated. It comes last, so that the others' Assets have fired."""
 
     stage = "outcome"
+    if_refused = "The gate's log names the failing rows. Once they are mended, start a new run; nothing lands twice."
 
     @property
     def follows(self) -> str:  # type: ignore[override]
@@ -343,8 +346,17 @@ class DltLedgerOperator(DltStageOperator):
         self._hand_on(context, run)
         if AirflowHost(context).first_time(f"measured-{run.run_id}-{run.load_id}-{bool(run.failure)}"):
             metrics.send(run)
+        if not is_skipped and self._was_stopped(context, run.failure.stage if run.failure else "outcome"):
+            landed = "its rows have landed" if run.landed else "nothing has landed"
+            raise AirflowFailException(f"the run was marked as failed before all its tasks had run; {landed}")
         if run.failure and not is_skipped:
             raise AirflowFailException(f"the run failed in {run.failure.stage}, whose log has the cause")
+
+    def _was_stopped(self, context: Context, stage: str) -> bool:
+        """Whether Airflow has skipped a stage, with no task of the user's own before it."""
+        task = self._nearest(stage)
+        is_ours = task and all(isinstance(each, DltStageOperator) for each in task.upstream_list)
+        return bool(task and is_ours and self._states(context).get(task.task_id) == "skipped")
 
     def _was_skipped_on_purpose(self, context: Context, run: Run) -> bool:
         """Whether a task of the user's own, such as a short circuit, stands before the stage that never started."""

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from dlt_ops_provider import errors
@@ -11,6 +12,7 @@ from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.redaction import MASK, redact
 from dlt_ops_provider.store.ledger import DIED, CheckRow
 from dlt_ops_provider.store.quarantine import QuarantinedRow
+from dlt_ops_provider.store.search import finds
 
 HIDDEN = "hidden, as it may quote a sensitive value"
 
@@ -52,8 +54,18 @@ class Mask:
 
     def shows(self, held: QuarantinedRow, text: str) -> bool:
         """Whether a search may find a row. Finding one by a masked value would give that value away."""
-        shown = f"{json.dumps(self.fields(held), ensure_ascii=False)} {held.row_key}"
-        return text.lower() in shown.lower() or text.lower() in shown.replace('\\"', '"').lower()
+        return finds(text, json.dumps(self.fields(held), ensure_ascii=False))
+
+    def address(self, held: QuarantinedRow) -> dict[str, str]:
+        """The query that finds a row again. Its key is a hash of all its values, which would confirm a guess at one."""
+        if not self:
+            return {"row": held.row_key} if held.row_key else {}
+        plain = (
+            f"{name}={json.dumps(value, ensure_ascii=False)}"
+            for name, value in self.fields(held).items()
+            if name.isidentifier() and isinstance(value, int | str) and value != MASK and len(str(value)) <= 60
+        )
+        return {"q": text} if (text := ", ".join(islice(plain, 4))) else {}
 
     def __bool__(self) -> bool:
         """Whether it hides anything."""

@@ -20,7 +20,9 @@ _MOST_ACCEPTED, _LONGEST_ACCEPTED, _TIMES_EACH = 12, 40, 10
 _RARE, _FAR = 0.001, 3
 """An outlier is among this share of the values, and further from the others than this many times their range."""
 _IDENTIFIER = re.compile(r"(^|_)(id|uuid|key|no|number)$")
-_PERSONAL = re.compile(r"passw|secret|token|api_?key|e_?mail|phone|iban|salary|birth|(^|_)(ssn|pin|card|cvv)(_|$)")
+_PERSONAL = re.compile(
+    r"passw|pwd|mobile|secret|token|api_?key|e_?mail|phone|iban|salary|birth|(^|_)(ssn|pin|card|cvv)(_|$)"
+)
 _KNOWN_PATTERNS = {"a UUID": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", "a URL": r"https?://\S+"}
 _NULL_WORDS = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"}
 _CLASSES = (("0", "9"), ("A", "Z"), ("a", "z"))
@@ -63,6 +65,8 @@ def for_column(name: str, values: Any, *, is_sensitive: bool, grows: bool) -> It
     kind = values.type
     if pa.types.is_string(kind):
         texts = Counter(present.to_pylist())
+        if any("{" in text for text in texts):  # JSON, which may have a sensitive field
+            return
         yield from list(_accepted(texts)) or list(_numbers_as_text(name, texts)) or _pattern(texts)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         numbers = np.sort(np.asarray(present.cast(pa.float64(), safe=False)))
@@ -144,4 +148,4 @@ def _round(number: float, span: float, direction: Any) -> float:
 
 
 def _shown(number: float) -> str:
-    return f"{number:,.7g}"
+    return f"{number:,.7g}" if abs(number) < 1e7 else f"{number:,.0f}"

@@ -17,19 +17,26 @@ from dlt_ops_provider.cli.terminal import (
 
 @click.command()
 @source_option
-@click.option("--from", "pipeline", required=True, help="The dlt pipeline that has loaded the tables so far.")
+@click.option(
+    "--from",
+    "pipelines",
+    required=True,
+    multiple=True,
+    help="The dlt pipeline that has loaded the tables; the first gives the cursors.",
+)
 @click.option("--dry-run", is_flag=True, help="Show what was found and stop.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @dataset_option
 @json_option
-def adopt(name: str, pipeline: str, dry_run: bool, yes: bool, dataset: str | None, as_json: bool) -> None:
+def adopt(name: str, pipelines: tuple[str, ...], dry_run: bool, yes: bool, dataset: str | None, as_json: bool) -> None:
     """Take over another pipeline's cursors, tables and schema, so that the next run loads only what is new."""
     from dlt_ops_provider.operations.adopt import Adopt
     from dlt_ops_provider.sources.context import SourceContext
 
     project = open_project()
     source = project.source(name)
-    operation = Adopt(SourceContext(project, name), pipeline, dataset)
+    pipeline, *namesakes = pipelines
+    operation = Adopt(SourceContext(project, name), pipeline, dataset, namesakes)
     plan = operation.plan()
     if as_json:
         print_json(asdict(plan))

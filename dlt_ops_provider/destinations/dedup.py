@@ -5,7 +5,7 @@ destination and under the load's lock, so the order of runs does not matter. It 
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from dlt.common import json
@@ -14,7 +14,7 @@ from dlt.common.schema.typing import TTableSchema
 from dlt.destinations.sql_jobs import SqlMergeFollowupJob
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.owners import own_schemas
+from dlt_ops_provider.destinations.owners import ADOPTED, own_schemas
 from dlt_ops_provider.destinations.same_rows import SameRows, Side
 from dlt_ops_provider.tables.load import ROOT_LOAD_ID, Covered, TableLoad
 from dlt_ops_provider.tables.own import FILE, FILES
@@ -36,9 +36,14 @@ class LoadDeduplicator:
         source: str,
         covered: Sequence[Covered],
         stamp: str | None,
+        added: Collection[str],
     ) -> None:
+        """`added` are the columns that the table gains with this load."""
         self._adapter, self._chain, self._root, self._mode = adapter, chain, chain[0], WriteMode.of(chain[0])
-        self._same = SameRows(adapter, chain, stamp and adapter.client.schema.naming.normalize_path(stamp))
+        ignored = [adapter.client.schema.naming.normalize_path(stamp)] if stamp else []
+        if ADOPTED in self._root and self._mode.deletes == "nothing":
+            ignored += added  # such as a model's defaults, which the adopted rows have never had
+        self._same = SameRows(adapter, chain, ignored)
         self._windows = [each for each in covered if each.window and each.table in (None, chain[0]["name"])]
         self._replays = [each for each in covered if not each.window and each.table in (None, chain[0]["name"])]
         strategy = str(self._root.get("x-replace-strategy") or "")

@@ -49,7 +49,7 @@ class StoredPipeline:
 
 
 class Neighbours:
-    """The other pipelines of a connected target's dataset."""
+    """The pipelines of a connected target's dataset."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -57,8 +57,7 @@ class Neighbours:
 
     @cached_property
     def names(self) -> list[str]:
-        own = self._target.pipeline.pipeline_name
-        return [name for name in self._distinct("_dlt_pipeline_state", "pipeline_name") if name != own]
+        return self._distinct("_dlt_pipeline_state", "pipeline_name")
 
     def pipeline(self, name: str) -> StoredPipeline | None:
         with suppress(DestinationUndefinedEntity):

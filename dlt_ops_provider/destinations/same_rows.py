@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from dlt.common.schema.typing import TTableSchema
@@ -22,8 +22,8 @@ class Side:
 class SameRows:
     """For a top-level table and those nested in it. Every comparison is an equality, which a database can hash."""
 
-    def __init__(self, adapter: DestinationAdapter, chain: Sequence[TTableSchema], stamp: str | None) -> None:
-        self._adapter, self._chain, self._stamp = adapter, chain, stamp
+    def __init__(self, adapter: DestinationAdapter, chain: Sequence[TTableSchema], ignored: Collection[str]) -> None:
+        self._adapter, self._chain, self._ignored = adapter, chain, ignored
         self._id, self._parent_id = adapter.column("_dlt_id"), adapter.column("_dlt_parent_id")
 
     def table(self, table: TTableSchema, *, staged: bool) -> str:
@@ -58,7 +58,7 @@ class SameRows:
         names = [
             name
             for name, column in table["columns"].items()
-            if name != self._stamp
+            if name not in self._ignored
             and not name.lower().startswith("_dlt_")
             and not any(key.startswith("x-valid-") for key in column)
         ]

@@ -1,6 +1,6 @@
 """Takes over another pipeline's cursors, tables and schema. No row and nothing of that pipeline changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ from dlt_ops_provider.dlt_bridge.clients import LoadHooks, stay_ahead_of
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, load_state
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, parent_chain
-from dlt_ops_provider.errors import ConfigError, DltOpsError, StaleRunError
+from dlt_ops_provider.errors import ConfigError, DltOpsError, OwnershipError, StaleRunError
+from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.project.redaction import MASK, redact
 from dlt_ops_provider.sources.context import SourceContext
@@ -24,7 +25,9 @@ from dlt_ops_provider.sources.secrets import source_secrets
 from dlt_ops_provider.stages.ownership import PREDECESSORS, doubt_cursors, own_tables
 from dlt_ops_provider.stages.scope import shared_state
 from dlt_ops_provider.store import Store
+from dlt_ops_provider.tables.changes import RESPELT
 from dlt_ops_provider.tables.declared import tables_of
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,12 @@ class Adopt:
     ctx: SourceContext
     pipeline: str
     dataset: str | None
+    namesakes: Sequence[str] = ()
+    """Other pipelines with its schema's name, whose rows are the source's too."""
 
     def plan(self) -> Adoption:
         with self._opened() as (target, source):
-            return _Takeover(self.ctx, target, source, self.pipeline).adoption
+            return _Takeover(self.ctx, target, source, self.pipeline, self.namesakes).adoption
 
     def apply(self, agreed: Adoption) -> None:
         with self._opened() as (target, source):
@@ -72,7 +77,7 @@ class Adopt:
                 if adapter:
                     Store(adapter, self.ctx.source).pending.settle()
                     LoadHooks(target.pipeline.destination, adapter.patch_client, adapter.fence)
-                takeover = _Takeover(self.ctx, target, source, self.pipeline)
+                takeover = _Takeover(self.ctx, target, source, self.pipeline, self.namesakes)
                 if takeover.adoption != agreed:
                     raise StaleRunError(f"{self.pipeline} has run since the plan was shown; stop it, and adopt again")
                 stay_ahead_of(target.state_id())
@@ -102,7 +107,9 @@ class Adopt:
 class _Takeover:
     """Tables are matched by name, so the pipeline, its schema and its resources may all be named otherwise."""
 
-    def __init__(self, ctx: SourceContext, target: Target, source: DltSource, name: str) -> None:
+    def __init__(
+        self, ctx: SourceContext, target: Target, source: DltSource, name: str, namesakes: Sequence[str]
+    ) -> None:
         self._target, self._source, self._neighbours = target, source, Neighbours(target)
         self._sensitive = Sensitive.of(ctx.project, ctx.source)
         self._old = self._find(name)
@@ -118,6 +125,7 @@ class _Takeover:
         self.adoption.tables = [self._describe(table) for table in sorted(self._theirs)]
         if not self._theirs:
             self._refuse_nothing()
+        self._refuse_rivals(ctx.source, namesakes)
 
     def store(self) -> None:
         """The state's load is what counts. Cut short before it, the next run still repeats no row."""
@@ -130,20 +138,25 @@ class _Takeover:
             schema.tables.update({each["name"] or "": deepcopy(each) for each in _chain(theirs, table)})
             root: Any = schema.tables[table]
             root |= {"resource": resource, ADOPTED: sorted(set(own_schemas(theirs.name, root)))}
+            if not WriteMode.of(root).key and (
+                split := [each for each in root["columns"].values() if each.get("variant")]
+            ):
+                root[RESPELT] = sorted(
+                    {each["name"].rpartition("__v_")[0] for each in split}
+                )  # dlt has put values beside them
         assert schema
         with self._target.pipeline.managed_state() as state:
             own = state.setdefault("sources", {}).setdefault(self._source.name, {})
             for theirs, _ in self._theirs.values():
                 own |= shared_state(self._old.state.get("sources", {}).get(theirs.name, {})) | shared_state(own)
             own.setdefault("resources", {}).update(self._states)
-            predecessor = own.setdefault(PREDECESSORS, {}).setdefault(self._old.name, {"tables": []})
-            predecessor |= {"state_id": self._old.state_id, "tables": [*predecessor["tables"], *self._theirs]}
+            if self._old.name != self._target.pipeline.pipeline_name:
+                predecessor = own.setdefault(PREDECESSORS, {}).setdefault(self._old.name, {"tables": []})
+                predecessor |= {"state_id": self._old.state_id, "tables": [*predecessor["tables"], *self._theirs]}
             doubt_cursors(own, self._theirs)
         load_state(self._target.pipeline, schema)
 
     def _find(self, name: str) -> StoredPipeline:
-        if name == self._target.pipeline.pipeline_name:
-            raise ConfigError(f"{name} is this source's own pipeline; it carries on from there as it is")
         if not (found := self._neighbours.pipeline(name)):
             dataset = self._target.pipeline.dataset_name
             raise ConfigError(f"dataset {dataset!r} has no pipeline {name!r}; {suggest(name, self._neighbours.names)}")
@@ -171,8 +184,10 @@ class _Takeover:
             if fed and homes.keys() >= set(fed):
                 schema, _ = self._theirs[homes[fed[0]]]
                 states, name = resource_states(self._old.state, schema.name), resource.name
-                if name not in states and name in homes and list(homes.values()).count(homes[name]) == 1:
-                    name = schema.tables[homes[name]].get("resource") or name
+                fed_then = [table for table, each in schema.tables.items() if each.get("resource") == name]
+                if name in homes and homes[name] not in fed_then and (fed_then or name not in states):
+                    is_alone = list(homes.values()).count(homes[name]) == 1
+                    name = (is_alone and schema.tables[homes[name]].get("resource")) or ""
                 if name in states:
                     yield resource.name, states[name]
 
@@ -191,6 +206,24 @@ class _Takeover:
             cursor=path,
             resumes_at=None if value is None else MASK if self._sensitive.covers(path or "") else str(value),
         )
+
+    def _refuse_rivals(self, config: Source, namesakes: Sequence[str]) -> None:
+        """The adopted rows become the source's to compare with, refresh and clean, so they must be no other's."""
+        neighbours, named = self._neighbours, {self._old.name, config.pipeline_name, *namesakes}
+        for table, (schema, _) in self._theirs.items():
+            known = named | {*self._old.state.get("sources", {}).get(schema.name, {}).get(PREDECESSORS, ())}
+            for other in (name for name in neighbours.using(schema.name) if name not in known):
+                raise OwnershipError(
+                    f"pipelines {self._old.name!r} and {other!r} both load with schema {schema.name!r}, so their rows "
+                    f"in {table!r} cannot be told apart. If all of them are this source's, stop both "
+                    f"and add `--from {other}`"
+                )
+            before = [self._source.schema.name, *own_schemas(schema.name, schema.tables[table])]
+            for other in neighbours.schemas_with(table, besides=before):
+                if (theirs := neighbours.schema(other)) and schema.name in own_schemas(other, theirs.tables[table]):
+                    raise OwnershipError(
+                        f"source {other!r} has adopted {table!r}; to take its place, adopt {other}_pipeline"
+                    )
 
     def _refuse_nothing(self) -> None:
         name, left = self._source.name, self.adoption.left

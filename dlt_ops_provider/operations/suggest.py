@@ -41,7 +41,7 @@ def suggest_checks(project: Project, name: str, resources: Sequence[str], limit:
                     if resource in project.source(name).settings.assertions:
                         lines.append("# It has checks already; add to them what you want of these.")
                     path = f"sources.{block}.dlt_ops.assertions.{tomlkit.key(resource).as_string()}"
-                    rows = database.table(tables[0]).to_arrow_table()
+                    rows = database.table(tables[0])
                     lines += [f"[{path}]", *_checks(project, name, source, resource, rows)]
                 elif tables:
                     lines.append("# They go to several tables, which one set of checks would not fit.")
@@ -77,15 +77,26 @@ def _heading(resource: str, rows: int, unfit: int, limit: int) -> str:
     return heading
 
 
-def _checks(project: Project, name: str, source: DltSource, resource: str, rows: Any) -> Iterator[str]:
+def _checks(project: Project, name: str, source: DltSource, resource: str, table: Any) -> Iterator[str]:
     own = source.resources[resource]
     sensitive = Sensitive.of(project, project.source(name)).with_aliases(aliases_of(model_of(own), set()))
-    rows = rows.select([column for column in rows.column_names if not column.startswith("_dlt_")])
+    types = dict(zip(table.columns, map(str, table.types), strict=True))
+    # The names inside a sensitive field can be values themselves.
+    rows = table.to_arrow_table().select(
+        [name for name in types if not name.startswith("_dlt_") and sensitive.shorten(name) == name]
+    )
     declared = list(map(plain, key_of(own)))
     growing = {*declared, plain(getattr(cursor_of(own), "cursor_path", None) or "_")}
-    yield from map(_line, for_key(rows, declared))
+    yield from map(
+        _line, for_key(rows.drop_columns([name for name in rows.column_names if types[name] == "JSON"]), declared)
+    )
     for column in rows.column_names:
-        found = for_column(column, rows[column], is_sensitive=sensitive.hides(column), grows=column in growing)
+        found = for_column(
+            column,
+            rows[column],
+            is_sensitive=sensitive.hides(column) or types[column] == "JSON",
+            grows=column in growing,
+        )
         yield from (_line(each, f"columns.{tomlkit.key(column).as_string()}.") for each in found)
 
 

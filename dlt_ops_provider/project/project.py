@@ -24,7 +24,7 @@ from dlt_ops_provider.project.layers import (
 )
 from dlt_ops_provider.project.problems import Problem, salvage, suggest
 from dlt_ops_provider.project.settings import ProjectSettings, SourceSettings
-from dlt_ops_provider.project.tenants import Tenant, tenants_of, unfilled
+from dlt_ops_provider.project.tenants import Tenant, collisions, tenants_of, unfilled
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ class Project:
         # A variable makes no source, as it may be meant for another project.
         sections = {name: document["sources"][name] for name in files.get("sources", {})}
         tenants = tenants_of(sections)
+        problems += collisions(sections, tenants)
         for name, tenant in tenants.items():
             sections.pop(tenant.block, None)
             parts = (at(layer.document, ("sources", each)) for layer in layers for each in (tenant.block, name))

@@ -42,6 +42,15 @@ def tenants_of(sections: Mapping[str, Any]) -> dict[str, Tenant]:
     return {tenant.name: tenant for tenant in tenants}
 
 
+def collisions(sections: Mapping[str, Any], tenants: Mapping[str, Tenant]) -> Iterator[Problem]:
+    """Two blocks that spell one name, as `app` with `eu_x` and `app_eu` with `x` do."""
+    for block in sections:
+        for name in tenants_of({block: sections[block]}):
+            if tenants[name].block != block:
+                message = f"makes the source {name!r}, as [sources.{tenants[name].block}] does; rename one"
+                yield Problem(("sources", block, "dlt_ops", "for_each"), message)
+
+
 def unfilled(value: Any, path: tuple[str, ...]) -> Iterator[Problem]:
     """The settings of a source without `for_each` that expect one."""
     if isinstance(value, Mapping):

@@ -40,7 +40,7 @@ def validate(project: Project, *, strict: bool = False, use_connections: bool = 
         """In the file that has the key, or the most of it."""
         origins = (project.origin(key[:length]) for length in range(len(key), 1, -1))
         layer, path = next(filter(None, origins), (project.layers[0], key))
-        return Place(layer.file, line_of(path, lines(layer.file))) if layer.file else None
+        return Place(layer.file, line_of((*path, *key[len(path) :]), lines(layer.file))) if layer.file else None
 
     finished = [
         replace(

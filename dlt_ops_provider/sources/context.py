@@ -84,7 +84,8 @@ class SourceContext:
 
     def use_secrets(self, requests: list[secrets.SecretRequest]) -> None:
         """Fetch secrets and hand them to dlt."""
-        self.override(secrets.fetch(requests, self.registry, prefer_local=self.host.prefers_local_secrets))
+        is_local, tenant = self.host.prefers_local_secrets, self.project.tenants.get(self.name)
+        self.override(secrets.fetch(requests, self.registry, prefer_local=is_local, tenant=tenant))
 
     def fetch_secrets(self, prefix: str, table: SecretReferences) -> dict[str, object]:
         """The values of a `secrets` table that stands under dlt's section `prefix`."""

@@ -13,6 +13,10 @@ from dlt_ops_provider.errors import DltOpsError, SecretError
 from dlt_ops_provider.plugins import Registry, SecretBackend
 from dlt_ops_provider.project import Source, redaction
 from dlt_ops_provider.project.settings import SecretReferences
+from dlt_ops_provider.project.tenants import Tenant
+
+_LEAVES = ("", ".password", ".private_key", ".database")
+"""Credentials given field by field in the environment have no value under their own key."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,18 @@ def destination_secrets(source: Source) -> list[SecretRequest]:
     return [SecretRequest(f"destination.{source.destination}.credentials", "airflow_conn", conn)] if conn else []
 
 
-def fetch(requests: Iterable[SecretRequest], registry: Registry, *, prefer_local: bool) -> dict[str, Any]:
+def fetch(
+    requests: Iterable[SecretRequest], registry: Registry, *, prefer_local: bool, tenant: Tenant | None = None
+) -> dict[str, Any]:
     """The requested values by key. With `prefer_local`, one that dlt already resolves is not fetched."""
     values: dict[str, Any] = {}
     missing = []
     for request in requests:
-        if prefer_local and _dlt_resolves(request.key):
+        if prefer_local and (
+            _is_tenants_own(request, tenant)
+            if tenant and tenant.each in request.reference
+            else _dlt_resolves(request.key)
+        ):
             continue
         backend: SecretBackend = registry.load("secret_backend", request.backend)()
         try:
@@ -88,12 +98,21 @@ def as_fields(secret: object, annotation: Any) -> dict[str, Any] | None:
     return None
 
 
+def _is_tenants_own(request: SecretRequest, tenant: Tenant) -> bool:
+    """A secret that all tenants would get cannot stand in for one that is named for each."""
+    if not request.key.startswith("sources."):
+        return _dlt_resolves(request.key)
+    keys = (f"{request.key}{leaf}" for leaf in _LEAVES)
+    return any(
+        dlt.secrets.get(key) not in (None, dlt.secrets.get(".".join(tenant.in_block(key.split("."))))) for key in keys
+    )
+
+
 def _dlt_resolves(dotted: str) -> bool:
     """Whether the environment or secrets.toml holds the key, in its own section or one that dlt falls back to."""
     *sections, key = dotted.split(".")
     for depth in range(len(sections), -1, -1):
-        # Credentials given field by field in the environment have no value under their own key.
-        for leaf in (key, f"{key}.password", f"{key}.private_key", f"{key}.database"):
-            if dlt.secrets.get(".".join([*sections[:depth], leaf])) is not None:
+        for leaf in _LEAVES:
+            if dlt.secrets.get(".".join([*sections[:depth], key + leaf])) is not None:
                 return True
     return False

@@ -96,7 +96,8 @@ class LoadPackage:
                 chain = [chain[0], *swap.chains[root][1:]]
             if loads := [load for load in manifest.loads if load.table == root]:
                 stamp = ctx.project.settings.load_timestamp_column
-                deduplicator = LoadDeduplicator(adapter, chain, manifest.load_id, schema.name, covered, stamp)
+                added = migration.new.get(root) or ()
+                deduplicator = LoadDeduplicator(adapter, chain, manifest.load_id, schema.name, covered, stamp, added)
                 take_off(loads, deduplicator.apply(loads))
                 if root in swap.chains and (marker := WriteMode.of(schema.tables[root]).hard_delete):
                     deduplicator.drop_markers(marker)

@@ -12,6 +12,7 @@ from dlt_ops_provider.errors import OwnershipError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.stages.scope import FEEDERS
 from dlt_ops_provider.tables.names import plain, plain_set
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,17 @@ def own_tables(stored: Schema | None, source_state: Mapping[str, Any], *, has_st
 def refuse_taken(target: Target, config: Source, schema_name: str, tables: Mapping[str, bool]) -> None:
     """`tables` are not known to be the source's own. Each maps to whether its load would delete all other rows."""
     neighbours, wanted = Neighbours(target), unshared(config, tables)
-    own = neighbours.schema(schema_name) if wanted else None
+    own = neighbours.schema(schema_name) if tables else None
     loaded = own.data_table_names(seen_data_only=True) if own else []
-    for table in wanted:
-        if table in loaded:  # by our windows, which store no state, or by a namesake
-            holders = neighbours.using(schema_name)
-        else:
-            schemas = list(neighbours.schemas_with(table, besides=[schema_name]))
-            holders = [name for each in schemas for name in neighbours.using(each) or [f"{each}_pipeline"]]
-        if holders and neighbours.count(table):
-            raise taken(config, table, holders[0], empties=tables[table])
+    for table, empties in tables.items():
+        # What our schema has loaded, our windows have, which store no state, or else a namesake has.
+        for name in [schema_name] if table in loaded else neighbours.schemas_with(table, besides=[schema_name]):
+            holders = neighbours.using(name) or [f"{name}_pipeline"]
+            holders = [each for each in holders if (name, each) != (schema_name, config.pipeline_name)]
+            schema = neighbours.schema(name)
+            is_emptied = bool(schema and WriteMode.of(schema.tables[table]).deletes == "table")
+            if holders and (table in wanted or is_emptied) and neighbours.count(table):
+                raise taken(config, table, holders[0], empties=empties or is_emptied)
 
 
 def unshared(config: Source, tables: Mapping[str, bool]) -> list[str]:
@@ -53,13 +55,14 @@ def unshared(config: Source, tables: Mapping[str, bool]) -> list[str]:
 
 
 def taken(config: Source, table: str, holder: str, *, empties: bool) -> OwnershipError:
-    sharing = f'To load beside them, set shared_tables = ["{table}"] under [sources.{config.name}.dlt_ops]'
+    where = f"under [sources.{config.name}.dlt_ops]"
+    sharing = f'To load beside them, set shared_tables = ["{table}"] {where}'
     if empties:
-        sharing = "As this load would remove them, shared_tables cannot serve; to keep both, choose another dataset"
+        sharing = "As one's load would remove the other's rows, shared_tables cannot serve"
     return OwnershipError(
         f"table {table!r} holds rows of pipeline {holder!r}, and source {config.name!r} has never loaded it. Nothing "
-        f"was loaded. To carry on where that pipeline is, stop it and run `dlt-ops pipeline adopt -s {config.name} "
-        f"--from {holder}`. {sharing}"
+        f"was loaded. If this source is to take that pipeline's place, stop it and run `dlt-ops pipeline adopt -s "
+        f"{config.name} --from {holder}`. {sharing}. To keep them apart, choose another dataset."
     )
 
 

@@ -203,9 +203,8 @@ class Ledger:
     def run(self, run_id: str) -> RunRow | None:
         return next(iter(self.runs(run_id=run_id)), None)
 
-    def latest_ordinary(self) -> RunRow | None:
-        trigger, started = map(self.adapter.column, ("trigger_source", "started_at"))
-        clauses = f"AND {trigger} NOT IN ('backfill', 'replay') ORDER BY {started} DESC LIMIT 1"
+    def latest_ordinary(self, *, whole: bool = False) -> RunRow | None:
+        clauses = f"AND {self._is_ordinary(whole)} ORDER BY {self.adapter.column('started_at')} DESC LIMIT 1"
         return next((RunRow(**row) for row in self._read(RUNS, RunRow, clauses, source_section=self.source)), None)
 
     def starting_with(self, start: str) -> list[RunRow]:
@@ -233,14 +232,12 @@ class Ledger:
     def accepted_volumes(self) -> list[tuple[str, CheckRow]]:
         return self.checks_by_run(stage=ACCEPT, check_name=VOLUME)
 
-    def fresh_at(self) -> datetime | None:
+    def fresh_at(self, *, whole: bool = False) -> datetime | None:
         """When a run that follows the cursor last completed."""
-        done, source, status, trigger = map(
-            self.adapter.column, ("completed_at", "source_section", "status", "trigger_source")
-        )
+        done, source, status = map(self.adapter.column, ("completed_at", "source_section", "status"))
         statement = (
             f"SELECT max({done}) FROM {self.adapter.table(RUNS)} "
-            f"WHERE {source} = %s AND {status} = 'completed' AND {trigger} NOT IN ('backfill', 'replay')"
+            f"WHERE {source} = %s AND {status} = 'completed' AND {self._is_ordinary(whole)}"
         )
         latest: datetime | None = self.adapter.execute(statement, self.source)[0][0]
         return latest
@@ -353,6 +350,11 @@ class Ledger:
         )
         for statement in statements:
             self.adapter.execute(statement, self.source, moment)
+
+    def _is_ordinary(self, whole: bool) -> str:
+        """With `whole`, it has named no resources either."""
+        trigger, resources = map(self.adapter.column, ("trigger_source", "resource_name"))
+        return f"{trigger} NOT IN ('backfill', 'replay')" + f" AND {resources} IS NULL" * whole
 
     def _ended_before(self) -> str:
         column, table = self.adapter.column, self.adapter.table

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.store.row_json import encode_row, without_secrets
+from dlt_ops_provider.store.search import readings
 from dlt_ops_provider.tables.own import REJECTED
 
 
@@ -82,7 +83,7 @@ class Selection:
     row_key: str | None = None
     """A row's key, or the start of one."""
     text: str | None = None
-    """Found in the row, in any case, or in its key."""
+    """Found in the row, in any case, or else its whole key."""
 
 
 class QuarantineTable:
@@ -207,16 +208,19 @@ class QuarantineTable:
             f"strpos({column('run_id')}, %s) = 1": selection.run_id,
             f"strpos(', ' || {checks} || ', ', %s) > 0": selection.check and f", {selection.check}, ",
             f"strpos({key}, %s) = 1": selection.row_key,
-            f"strpos(lower({shown}) || ' ' || {key}, %s) > 0": selection.text
-            and json.dumps(selection.text.lower(), ensure_ascii=False)[1:-1].replace('\\"', '"'),
             f"{column('rejected_at')} < %s": selection.before,
         }
         given = {condition: value for condition, value in wanted.items() if value is not None}
-        conditions = list(given)
+        conditions, parameters = list(given), list(given.values())
+        if selection.text:
+            has, found = f"strpos(replace(lower({shown}), '}}', ','), %s) > 0", readings(selection.text)
+            ways = (" AND ".join(f"({' OR '.join([has] * len(group))})" for group in each) for each in found)
+            conditions.append(f"({' OR '.join(ways)} OR {key} = %s)")
+            parameters += [*(piece for each in found for group in each for piece in group), selection.text]
         if selection.replayed is not None:
             is_replayed = f"{column('replayed_at')} IS NOT NULL" if "replayed_at" in self._columns else "1 = 0"
             conditions.append(f"({is_replayed})" if selection.replayed else f"NOT ({is_replayed})")
-        return f"WHERE {' AND '.join(conditions)}", list(given.values())
+        return f"WHERE {' AND '.join(conditions)}", parameters
 
     def _read(self, selection: Selection) -> Iterator[QuarantinedRow]:
         if not self._columns:

@@ -22,6 +22,7 @@ def test_two_broken_sources_among_forty_hide_nothing(shop, run_dag):
     assert [name for name, dag in dags.items() if "misconfigured" in dag.tags] == ["dlt_bad_cron"]
 
     for name in ("good_0", "good_37"):
+        shop.configure(name=name, config='shared_tables = ["orders"]')
         shop.feed([{"id": 1}], name=name)
         assert run_dag(dags[f"dlt_{name}"]).success
     for name in ("bad_cron", "bad_syntax"):

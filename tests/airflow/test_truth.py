@@ -3,6 +3,7 @@
 import pytest
 from airflow.providers.standard.operators.python import ShortCircuitOperator
 from airflow.sdk import DAG, chain
+from airflow.sdk.exceptions import AirflowSkipException
 
 import dlt_ops_provider as provider
 from dlt_ops_provider import build_dags, source_asset
@@ -26,6 +27,18 @@ def test_clearing_a_green_run_works_or_gives_the_instruction_that_does(shop, run
     result = clear(result, dag, *STAGES)
     assert (result.success, shop.runs("records_loaded"), shop.column()) == (True, [1, 0], [1])
     assert [event["rows_loaded"] for event in events(result, source_asset(shop.root, "shop"))] == [1, 0]
+
+
+def test_a_run_that_is_stopped_after_its_load_stays_red(shop, run_dag, monkeypatch):
+    def skipped(self, context):  # as Airflow leaves a task of a run that is marked as failed
+        raise AirflowSkipException
+
+    shop.source(config="isolate_resources = true")
+    shop.feed({"id": 1})
+    monkeypatch.setattr(provider.DltOutcomeOperator, "execute", skipped)
+    result = run_dag(build_dags(shop.root)["dlt_shop"])
+    assert (result.success, shop.column()) == (False, [1])
+    assert "marked as failed before all its tasks had run; its rows have landed" in str(result.errors["ledger"])
 
 
 def test_an_unknown_key_in_the_runs_json_is_refused(shop, run_dag):

@@ -103,7 +103,7 @@ def test_a_merge_without_a_key_is_swept_like_the_append_it_is(anywhere):
 
 def test_the_sweep_spares_other_loads_in_the_same_table(anywhere):
     anywhere.source()
-    anywhere.source(name="outlet")
+    anywhere.source(name="outlet", config='shared_tables = ["orders"]')
     anywhere.run(orders(1))
     anywhere.feed(orders(2))
     run = anywhere.advance(preflight, extract, gate)

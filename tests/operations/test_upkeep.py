@@ -103,7 +103,7 @@ def test_cleaning_a_source_leaves_the_others_and_stops_its_runs_in_flight(shop, 
 
 def test_a_table_that_another_source_loads_into_is_not_dropped(shop):
     for name in ("shop", "outlet"):
-        shop.source(name=name)
+        shop.source(name=name, config='shared_tables = ["orders"]')
         shop.run([{"id": 1}], name=name)
     assert "source 'outlet' loads into orders too" in shop.cli("pipeline", "clean", "-s", "shop", "-y").output
     assert shop.column() == [1, 1]

@@ -268,7 +268,7 @@ def test_every_rule_is_tripped_somewhere(report, switched):
 def test_the_docs_list_every_rule_with_its_plugin_and_default():
     text = (Path(__file__).parents[2] / "docs/rules.md").read_text()
     rules = Catalog.load(Registry({})).rules
-    assert len(rules) == 24
+    assert len(rules) == 26
     assert sorted(re.findall(r"^\| `(\w+)` \| (\w+) \| (on|off)\b", text, re.MULTILINE)) == sorted(
         (name, rule.plugin, "on" if rule.spec.default_on else "off") for name, rule in rules.items()
     )

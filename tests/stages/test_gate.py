@@ -154,10 +154,11 @@ def test_without_an_adapter_fail_and_warn_work_and_quarantine_is_refused(shop, t
 
 
 def test_a_replace_never_removes_another_sources_rows(anywhere):
-    anywhere.source(name="archive")
-    anywhere.source('write_disposition="replace"')
+    anywhere.source(name="archive", config='shared_tables = ["orders"]')
+    anywhere.source()
     anywhere.run({"id": 1})
     anywhere.run({"id": 2}, name="archive")
+    anywhere.source('write_disposition="replace"')
     with pytest.raises(AssertionFailedError, match="table 'orders' holds rows of source 'archive'"):
         anywhere.run({"id": 3})
     assert anywhere.column() == [1, 2]

@@ -60,7 +60,7 @@ def test_a_busy_duckdb_file_is_waited_for_within_lock_timeout(shop):
 def test_sources_that_share_a_dataset_make_their_first_load_at_once(anywhere):
     names = [f"store_{number}" for number in range(3)]
     for number, name in enumerate(names):
-        anywhere.source('write_disposition="merge", primary_key="id"', name=name)
+        anywhere.source('write_disposition="merge", primary_key="id"', name=name, config='shared_tables = ["orders"]')
         anywhere.feed([{"id": id, "lines": [1]} for id in range(number * 500, number * 500 + 500)], name=name)
     for process in [anywhere.spawn("pipeline", "run", "-s", name, "-y") for name in names]:
         output = process.communicate()[0]

@@ -131,6 +131,42 @@ def test_a_cursor_is_not_carried_to_a_table_that_is_new(shop):
     assert shop.column() == shop.column(table="notes") == [1, 2, 3]
 
 
+def test_rows_that_are_also_anothers_are_not_adopted_unasked(shop):
+    for name in ("shop", "second"):
+        shop.source("primary_key='id'", arguments=CURSOR, name=name)
+    plain_dlt(shop, old_source([day(1)], "legacy", primary_key="id"))
+    plain_dlt(shop, old_source([day(2)], "legacy", primary_key="id"), "weekly")
+    assert "cannot be told apart" in adopt(shop).output
+    assert adopt(shop, "--from", "weekly", "-y").exit_code == 0
+    assert "source 'shop' has adopted 'orders'" in adopt(shop, "--from", "weekly", "-y", name="second").output
+    shop.run([day(1), day(2), day(3)])
+    assert shop.column() == [1, 2, 3]
+
+
+def test_the_cursor_is_that_of_the_table_and_the_pipeline_may_have_our_name(shop):
+    def crossed():
+        cursor = dlt.sources.incremental
+        archive = dlt.resource([day(9)], name="orders", table_name="archive", incremental=cursor("at"))
+        live = dlt.resource([day(1)], name="live", table_name="orders", incremental=cursor("at"))
+        return dlt.source(lambda: [archive, live], name="legacy")()
+
+    model = "class Order(pydantic.BaseModel):\n    id: int\n    at: datetime\n    note: str = 'none'\n"
+    shop.source("columns=Order", before=model, arguments=CURSOR, config='schema_contract_evolve_reason = "a model"')
+    plain_dlt(shop, crossed, "shop_pipeline")
+    with pytest.raises(OwnershipError, match="--from shop_pipeline"):
+        shop.run([day(1), day(2)])
+    assert "at from 2026-01-01" in adopt(shop, old="shop_pipeline").output
+    assert (shop.run().rows, shop.run().rows, shop.column()) == (1, 0, [1, 2])
+
+
+def test_a_table_that_its_owner_empties_is_not_shared(shop):
+    shop.source("write_disposition={'disposition': 'merge', 'strategy': 'scd2'}")
+    shop.source(name="other", config='shared_tables = ["orders"]')
+    shop.run({"id": 1})
+    with pytest.raises(OwnershipError, match="shared_tables cannot serve"):
+        shop.run({"id": 2}, name="other")
+
+
 def test_a_database_and_a_folder_are_adopted(shop):
     file = shop.root / "app.db"
     with closing(sqlite3.connect(file)) as database:

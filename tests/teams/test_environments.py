@@ -92,14 +92,29 @@ def test_each_tenant_has_its_own_dag_secrets_and_dataset(shop, run_dag, airflow_
     shop.source(code=TENANTS, config=config)
     shop.settings(extra='[sources.shop]\nregion = "{each}-land"')
     shop.write(".dlt/prod.config.toml", '[sources.shop_t1]\nregion = "own"\ndlt_ops.dataset = "special"')
-    airflow_variables({"TOKEN_t0": "first", "TOKEN_t1": "second"})
+    airflow_variables({"TOKEN_t0": "tok-0", "TOKEN_t1": "tok-1"})
     dags = build_dags(shop.root, profile="prod")
     assert set(dags) == {f"dlt_shop_{name}" for name in names}
     assert run_dag(dags["dlt_shop_t0"]).success and run_dag(dags["dlt_shop_t1"]).success
     shop.warehouse.dataset = "special"
     rows = shop.query("select region, token from shop_t0.orders union all select region, token from special.orders")
-    assert rows == [("t0-land", "first"), ("own", "second")]
+    assert rows == [("t0-land", "tok-0"), ("own", "tok-1")]
     assert table_asset(shop.root, "shop_t1", "orders", profile="prod").uri == "dlt://shop_t1/special/orders"
+
+
+def test_a_secret_for_all_never_stands_in_for_a_tenants_and_names_never_collide(shop, monkeypatch):
+    shop.source(code=TENANTS, config='for_each = ["eu_x"]\nsecrets.token.airflow_var = "T_{each}"')
+    for name, value in {
+        "SOURCES__SHOP__TOKEN": "left over",
+        "SOURCES__REGION": "eu",
+        "AIRFLOW_VAR_T_EU_X": "its own",
+    }.items():
+        monkeypatch.setenv(name, value)
+    shop.run(name="shop_eu_x")
+    assert shop.column("token") == ["its own"]
+    shop.configure(name="shop_eu", config='for_each = ["x"]')
+    with pytest.raises(ConfigError, match="makes the source 'shop_eu_x'"):
+        shop.run(name="shop_eu_x")
 
 
 def test_tenants_of_a_module_validate_as_one_source_does(shop):

@@ -57,7 +57,10 @@ def test_on_the_weather_it_points_out_the_gale_and_holds_it(shop):
 
 
 def test_it_tells_nothing_of_a_sensitive_column_and_sees_repeats_of_a_merged_key(shop):
-    shop.source("primary_key='id', write_disposition='merge'", config='sensitive_columns = ["buyer.tier", "age"]')
+    shop.source(
+        "primary_key='id', write_disposition='merge', columns={'tags': {'data_type': 'json'}}",
+        config='sensitive_columns = ["buyer.tier", "age"]',
+    )
     rows = [
         {
             "id": n // 2,
@@ -65,6 +68,8 @@ def test_it_tells_nothing_of_a_sensitive_column_and_sees_repeats_of_a_merged_key
             "kind": ['say "hi"', "it's #1"][n % 2],
             "note": None if n % 3 else "x",
             "amount": n % 17 - 4.5,
+            "meta": f'{{"age": 773{n % 2}}}',
+            "tags": [n % 2],
             "age": 7731 + n % 9,
             "api_token": ["hush-1", "hush-2"][n % 2],
             "buyer": {"tier": ["gold", "tin"][n % 2]},
@@ -81,7 +86,7 @@ def test_it_tells_nothing_of_a_sensitive_column_and_sees_repeats_of_a_merged_key
     assert columns["sku_code"] == {"not_null": True, "pattern": "[A-Z]{2}[-][0-9]{4}"}
     assert columns["kind"]["accepted_values"] == ["it's #1", 'say "hi"'] and "note" not in columns
     assert columns["amount"] == {"not_null": True, "min": -30, "max": 30}
-    assert columns["age"] == columns["buyer__tier"] == {"not_null": True}
+    assert columns["age"] == columns["buyer__tier"] == columns["meta"] == columns["tags"] == {"not_null": True}
 
 
 def test_a_limit_counts_new_rows_and_stops_the_source(shop):

@@ -17,7 +17,7 @@ from dlt_ops_provider.store.quarantine import QuarantinedRow, Selection
 T = TypeVar("T")
 
 RUNS_IN_TREND, RUNS_IN_CHART, RUNS_ON_PAGE, ROWS_ON_PAGE = 14, 40, 5, 25
-_MOST_TO_SIFT = 2000
+MOST_TO_SIFT = 2000
 _LOCK_TIMEOUT = timedelta(seconds=2)
 _OUTCOMES = ("fail", "waiting", "quarantine", "warn", "changed", "accepted", "skipped", "pass")
 
@@ -60,6 +60,8 @@ class Detail:
     checks: list[CheckRow] = field(default_factory=list)
     rows: list[QuarantinedRow] = field(default_factory=list)
     matching: int = 0
+    is_cut: bool = False
+    """Whether a search among masked rows has stopped short."""
     kinds: list[tuple[str, str]] = field(default_factory=list)
     """Each resource and check that has rejected a row, whatever the filters."""
 
@@ -92,6 +94,15 @@ def summary(store: Store) -> Summary:
         ordinary = [earlier.as_seen()]
     latest = next((run for run in ordinary if run.status != "running"), next(iter(ordinary), None))
     held = store.quarantine.count_rows(Selection(replayed=False))
+    if latest and latest.resource_name and (whole := store.ledger.latest_ordinary(whole=True)):
+        since = {
+            name
+            for run in ordinary
+            if run.started_at > whole.started_at and run.status == "completed"
+            for name in run.landed.rows
+        }
+        if whole.status == "failed" and not (whole.landed.isolated and since.issuperset(whole.landed.isolated)):
+            return Summary(runs, store.ledger.fresh_at(whole=True), whole, held)  # what had failed has not run since
     return Summary(runs, store.ledger.fresh_at() if runs else None, latest, held)
 
 
@@ -113,8 +124,12 @@ def detail(wanted: Wanted, mask: Mask, store: Store) -> Detail:
     if kinds := held.kinds(Selection(run_id=scope)):
         selection, offset = replace(wanted.rows, run_id=scope), (wanted.rows_page - 1) * ROWS_ON_PAGE
         found.kinds = kinds
+        if selection.row_key and mask:
+            return found  # see `Mask.address`
         if selection.text and mask:
-            rows = [row for row in held.page(selection, _MOST_TO_SIFT) if mask.shows(row, selection.text)]
+            candidates = held.page(selection, MOST_TO_SIFT)
+            rows = [row for row in candidates if mask.shows(row, selection.text)]
+            found.is_cut = len(candidates) == MOST_TO_SIFT
             found.matching, found.rows = len(rows), rows[offset : offset + ROWS_ON_PAGE]
         else:
             found.matching, found.rows = held.count_rows(selection), held.page(selection, ROWS_ON_PAGE, offset)

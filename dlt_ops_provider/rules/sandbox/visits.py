@@ -59,7 +59,8 @@ def visit_source(ctx: SandboxContext, guard: ImportAuditHook) -> Iterator[Outcom
             if ctx.placeholders and not source.resources:
                 raise SourceError("it has no resources")  # as when it reflects a stand-in database
             for resource in source.resources.values() if outcome.arguments is not None else ():
-                outcome.arguments += [resource.name, *arguments_in(resource)]  # type: ignore[operator]
+                own = [] if ctx.source.settings.uses else arguments_in(resource)  # `uses` takes those under its name
+                outcome.arguments += [resource.name, *own]  # type: ignore[operator]
             homes = [(str(module.file), module.line) for module in project.modules if module.name == ctx.name]
             outcome.facts = describe(source, project.root, innermost(project.root, homes))
             outcome.objections = _ask_policies(ctx, outcome.facts, guard, outcome)

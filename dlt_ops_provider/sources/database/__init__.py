@@ -113,8 +113,10 @@ class DatabaseReader(Reader):
     def default_disposition(self, resource: DltResource, loaded_as: str | None) -> str:
         """A table that is read whole mirrors its source. One that has loaded goes on as it was written."""
         hints, has_key = self.hints.get(resource.name), bool(key_of(resource))
-        if has_cursor(resource):
-            return "merge" if has_key and loaded_as != "append" else "append"
+        if cursor := cursor_of(resource):
+            # A cursor on the key meets no row twice but its last, which a merge would blank when a column is dropped.
+            only_adds = list(key_of(resource)) == [cursor.cursor_path] and not cursor.lag and loaded_as != "merge"
+            return "merge" if has_key and loaded_as != "append" and not only_adds else "append"
         if loaded_as in (None, "replace"):
             return "merge" if has_key and hints and hints.deletes == "mark" else "replace"
         return "merge" if has_key else "append"

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import duckdb
 import pytest
@@ -17,7 +18,7 @@ from dlt_ops_provider.airflow.pages.markup import Links
 from dlt_ops_provider.airflow.pages.queries import Wanted
 from dlt_ops_provider.airflow.pages.reader import Reader
 from dlt_ops_provider.airflow.pages.views import Pipeline, Validation, Views
-from dlt_ops_provider.errors import AssertionFailedError
+from dlt_ops_provider.errors import AssertionFailedError, IsolatedError
 from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.store.quarantine import Selection
 
@@ -103,6 +104,39 @@ def test_health_is_that_of_the_latest_ordinary_run_and_stale_follows_the_schedul
     assert (line()[:6], "stale" in line()) == ("failed", True)
     shop.configure(schedule="@weekly")
     assert "stale" not in line()
+
+
+def test_a_row_is_found_as_the_gate_names_it_and_its_link_tells_nothing_masked(views, shop):
+    def found(**selection):
+        return re.findall(r"id: (-\d+)", text(page(views, shop, rows=Selection(**selection))))
+
+    shop.source(checks='columns.id.positive = { on_failure = "quarantine" }')
+    shop.run([{"pin": "4711", "note": 'say "hi" c:\\tmp' * (n == 5), "id": -n} for n in (5, 54, 543)])
+    ((key,),) = shop.query("select row_key from _dlt_rejected where row_json like '%-5}'")
+    assert found(row_key=key) == ["-5"]
+    for config in ("", 'sensitive_columns = ["pin"]'):
+        shop.configure(config=config)
+        for typed in ("id=-5", "id: -5", 'say "hi"', "c:\\tmp"):
+            assert found(text=typed) == ["-5"], typed
+        assert found(text="id=-54, note=''") == ["-54"] and found(text=key[3:9]) == []
+    assert key not in page(views, shop) and found(row_key=key) == found(text=key) == found(text="pin=4711") == []
+    links = re.findall(r'href="([^"]*)">Link', page(views, shop))
+    assert sorted(found(text=parse_qs(html.unescape(link))["q"][0]) for link in links) == [["-5"], ["-54"], ["-543"]]
+
+
+def test_a_run_of_other_resources_does_not_turn_a_failed_source_green(views, shop):
+    code = """
+        @dlt.source(name="shop")
+        def source():
+            return dlt.resource(fed, name="orders"), dlt.resource([{"id": 1}], name="users")
+    """
+    shop.source(code=code, checks="min_rows_per_load = 1", config="isolate_resources = true")
+    with pytest.raises(IsolatedError):
+        shop.run()
+    shop.run(resources=("users",))
+    assert re.match("failed.*never", text(views.line(pipeline(shop))), re.IGNORECASE)
+    shop.run({"id": 1}, resources=("orders",))
+    assert text(views.line(pipeline(shop))).startswith("completed")
 
 
 def test_stored_text_never_becomes_markup(views, shop):
