@@ -14,7 +14,8 @@ from dlt.pipeline.state_sync import force_state_extract
 def use_schema(pipeline: dlt.Pipeline, schema: Schema) -> None:
     """Make a schema the pipeline's, as if a run had left it there."""
     pipeline._inject_schema(schema)
-    pipeline.default_schema_name = schema.name  # dlt stores the state only with a load of this one
+    # dlt stores the state only with a load of its default schema.
+    pipeline.default_schema_name = schema.name  # type: ignore[assignment]
 
 
 def load_state(pipeline: dlt.Pipeline, schema: Schema) -> None:
