@@ -14,7 +14,12 @@ from google.api_core.exceptions import Conflict, GoogleAPICallError
 from tenacity import Retrying, before_sleep_log, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from dlt_ops_provider.destinations.target import causes
-from dlt_ops_provider.dlt_bridge.clients import around_connecting, around_schema_updates, around_scripts
+from dlt_ops_provider.dlt_bridge.clients import (
+    add_columns_as_nullable,
+    around_connecting,
+    around_schema_updates,
+    around_scripts,
+)
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +78,7 @@ class Jobs:
         client.capabilities.supports_transactions = False
         around_scripts(client.sql_client, _atomic)
         around_schema_updates(client, _update_schema)
+        add_columns_as_nullable(client)  # BigQuery adds no other, and a new table may be another source's by now
 
     def _query(self, native: Any, read: Callable[..., Any], statement: str, job_config: Any, **options: Any) -> Any:
         if statement.lstrip().upper().startswith("SELECT"):

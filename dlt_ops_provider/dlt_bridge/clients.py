@@ -85,6 +85,16 @@ def around_schema_updates(client: Any, wrapper: Callable[..., Any]) -> None:
     client._execute_schema_update_sql = partial(wrapper, client._execute_schema_update_sql)
 
 
+def add_columns_as_nullable(client: Any) -> None:
+    """Have a client ask for no required column in a table that exists."""
+    statements = client._get_table_update_sql
+
+    def lenient(table: str, columns: Sequence[Any], alters: bool) -> Any:
+        return statements(table, [{**each, "nullable": True} for each in columns] if alters else columns, alters)
+
+    client._get_table_update_sql = lenient
+
+
 def around_connecting(sql_client: Any, opened: Callable[[Any], None]) -> None:
     """Call `opened` with each native connection. If it raises, the connection is closed."""
     open_connection = sql_client.open_connection
