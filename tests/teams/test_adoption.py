@@ -12,7 +12,7 @@ from dlt.sources.sql_database import sql_database
 
 from dlt_ops_provider import build_dags
 from dlt_ops_provider.dlt_bridge.context import dlt_context
-from dlt_ops_provider.errors import OwnershipError, StaleRunError
+from dlt_ops_provider.errors import OwnershipError, SchemaError, StaleRunError
 from dlt_ops_provider.operations.adopt import Adopt
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.stages.extract import extract
@@ -157,6 +157,16 @@ def test_the_cursor_is_that_of_the_table_and_the_pipeline_may_have_our_name(shop
         shop.run([day(1), day(2)])
     assert "at from 2026-01-01" in adopt(shop, old="shop_pipeline").output
     assert (shop.run().rows, shop.run().rows, shop.column()) == (1, 0, [1, 2])
+
+
+def test_keyless_rows_that_dlt_has_split_into_variants_are_not_read_again(shop):
+    shop.source(arguments='at=dlt.sources.incremental("at", lag=86400)')
+    rows = [day(1, odd=1), day(2, odd="x")]
+    plain_dlt(shop, old_source(rows))
+    adopt(shop)
+    with pytest.raises(SchemaError, match=r"column 'odd'.*--full-refresh"):
+        shop.run(rows)
+    assert shop.column() == [1, 2]
 
 
 def test_a_table_that_its_owner_empties_is_not_shared(shop):
