@@ -58,7 +58,11 @@ def test_airflow_knows_the_provider_and_no_example_is_untested(examples):
 def test_the_file_example_needs_no_extra_and_the_weathers_worst_day_backfills(examples, tmp_path):
     """The compose image has no pandas, and 12 February has the reading of 1,048 mph."""
     root = shutil.copytree(examples[0], tmp_path / "project", ignore=shutil.ignore_patterns("*.duckdb"))
-    program = "import sys; sys.modules['pandas'] = None; from dlt_ops_provider.cli import main; main()"
+    program = (
+        "from importlib.machinery import PathFinder as P; find = P.find_spec; "
+        "P.find_spec = lambda name, *rest: None if name == 'pandas' else find(name, *rest); "
+        "from dlt_ops_provider.cli import main; main()"
+    )
     for command in ("run -s returns -y", "backfill weather --from 2013-02-12 --to 2013-02-13 --chunk 1d"):
         subprocess.run([sys.executable, "-c", program, "--root", root, "pipeline", *command.split()], check=True)
     assert query(root, "returns", "select count(*) from raw.returns") == [(3,)]
