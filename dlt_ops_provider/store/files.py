@@ -23,6 +23,8 @@ class FileRecord(NamedTuple):
     """What its rows have in `_dlt_file`. Those of format 1 have nothing."""
     rank: int = 0
     """Its place in the order in which the files first came."""
+    is_stale: bool | None = None
+    """Whether it was away when another file dropped keys, which it may have too."""
 
     @property
     def size(self) -> int:
@@ -38,10 +40,11 @@ class FileRecords:
 
     def read(self, memory: str | None) -> dict[str, FileRecord]:
         """By path. Without a `memory`, those of whichever the source has had last."""
-        if not self.adapter.own_columns(FILES):
+        if not (columns := self.adapter.own_columns(FILES)):
             return {}
+        fields = [name for name in FileRecord._fields if name in columns]
         where: dict[str, Any] = {"memory": memory} if memory else {"source_section": self.source}
-        return {row["path"]: FileRecord(**row) for row in self.adapter.select(FILES, FileRecord._fields, **where)}
+        return {row["path"]: FileRecord(**row) for row in self.adapter.select(FILES, fields, **where)}
 
     def replace(self, transaction: Transaction, table: Any, files: Sequence[Path]) -> None:
         """Store a load's records in the place of those of the same files, and of any under an earlier `memory`."""

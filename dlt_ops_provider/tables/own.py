@@ -104,6 +104,7 @@ TABLES = {
         folder="text",
         name="text",
         rank="bigint",
+        is_stale="bool",
         replaces="bool",
         recorded_at="timestamp",
         _dlt_load_id="text",

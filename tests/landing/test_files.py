@@ -132,6 +132,17 @@ def test_a_key_that_a_rewritten_file_drops_falls_back_to_another_file(shop):
     assert rows(shop) == [(7, 2), (8, 4)]
 
 
+def test_a_file_that_returns_brings_back_the_keys_that_were_dropped_while_it_was_away(shop):
+    reads(shop, KEYED)
+    deliver(shop, a="7,1", b="6,2 7,2 8,2", c="6,3 7,3 8,3")
+    (shop.root / "in/b.csv").rename(shop.root / "b.csv")
+    deliver(shop, c="8,4")
+    assert rows(shop) == [(7, 1), (8, 4)]
+    (shop.root / "b.csv").rename(shop.root / "in/back.csv")
+    shop.run()
+    assert (rows(shop), shop.run().extracted) == ([(6, 2), (7, 2), (8, 4)], 0)
+
+
 def test_a_rewritten_file_whose_rows_were_adopted_is_refused(shop):
     shop.write("in/a.csv", "id,v\n1,1\n")
     reads(shop)

@@ -188,6 +188,7 @@ class FolderReader(Reader):
     def _rows_of_others(self, items: list[Any], dropped: DroppedKeys) -> Iterator[Read]:
         """For each dropped key, its rows in the latest other file that has it."""
         files = [(self._memory.records[file.path], file) for file in map(SourceFile, items)]
+        self._memory.mark_absent_as_stale({file.path for _, file in files})
         for record, file in sorted(files, key=lambda pair: pair[0].rank, reverse=True):
             dropped.keys -= dropped.read_from[record.rank]
             if dropped.keys and record.name and record.name not in self._rewritten:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -38,6 +38,7 @@ class FileMemory:
         """In the order in which they first came, and those that came together by name."""
         known, others, files = [], {}, list(map(SourceFile, items))
         by_place = {f"{record.folder}/{record.path}": record for record in self.records.values()}
+        stale = {record.rank for record in self.records.values() if record.is_stale}
         for file in files:
             before = self.records.get(file.path)
             if (same := by_place.get(f"{folder}/{file.path}")) and same is not before:  # listed from another folder
@@ -59,6 +60,11 @@ class FileMemory:
                 known.append(_as_before(file, before, folder, is_rewritten=True))
             else:
                 new.append(file)
+        for file in files:
+            if file.path not in others and self.records[file.path].rank in stale:
+                file.known_lines = 0
+                known = [each for each in known if each.file is not file]
+                known.append(_as_before(file, self.records[file.path], folder, is_rewritten=True))
         yield from sorted(known, key=lambda each: each.rank)
         first = max((record.rank for record in self.records.values()), default=0) + 1
         taken = {record.name for record in self.records.values()}
@@ -70,6 +76,13 @@ class FileMemory:
         file = read.file
         self.records[file.path] = FileRecord(file.path, file.stamp, file.digest, folder, read.name, read.rank)
         self.changed.add(file.path)
+
+    def mark_absent_as_stale(self, present: Collection[str]) -> None:
+        """If one of them returns, it counts as rewritten."""
+        for path, record in self.records.items():
+            if record.name and not record.is_stale and path not in present:
+                self.records[path] = record._replace(is_stale=True)
+                self.changed.add(path)
 
     def _has_grown(self, file: SourceFile, before: FileRecord) -> bool:
         """If so, the file is told how many of its lines have been read."""
