@@ -44,23 +44,26 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
 }
 
 
-def encode_row(
-    source: str, resource: str, row: Mapping[str, Any], form: Form | None = None, line: str | None = None
-) -> dict[str, str]:
-    """The `row_json`, `row_types` and `row_key` of a row. `form` is how it was yielded, and `line` where in a file."""
+def encode_row(source: str, resource: str, row: Mapping[str, Any], form: Form | None = None) -> dict[str, str]:
+    """The `row_json`, `row_types` and `row_key` of a row. `form` is how it was yielded."""
     types: list[tuple[Path, str]] = [([], mark) for mark in (_COLUMNAR if form in TABLES else None, form) if mark]
     plain = _plain(row, [], types)
     return {
         # A lone surrogate becomes its JSON escape; every other script stays readable.
         "row_json": json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode(),
         "row_types": json.dumps(types),
-        "row_key": _key([source, resource, by_value(plain), line] if line else [source, resource, by_value(plain)]),
+        "row_key": _key([source, resource, by_value(plain)]),
     }
 
 
 def row_key(source: str, resource: str, row: Any) -> str:
     """The same whenever the same row is rejected."""
     return _key([source, resource, by_value(_plain(row, [], []))])
+
+
+def line_key(source: str, resource: str, row: Any, file: str) -> str:
+    """Equal rows of two files are two rows."""
+    return _key([source, resource, by_value(_plain(row, [], [])), file])
 
 
 def nth_repeat(key: str, earlier: int) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
@@ -108,12 +107,15 @@ class Table:
         return found
 
     def _reject(self, rows):
-        repeats = Counter()
+        """Equal lines of a file are numbered. One that was appended leaves out the numbers of those above it."""
+        taken = {key for key, each in self.quarantine.items() if each.state != "superseded"}
+        numbered = set()
         for row in rows:
-            same = row.rank, row.after, row.line
-            repeats[same] += 1
-            before = self.quarantine.get((same, repeats[same]))
-            self.quarantine[same, repeats[same]] = Rejected(row, before.times + 1 if before else 1)
+            keys = ((row.rank, row.line, number) for number in count())
+            key = next(key for key in keys if key not in numbered and not (row.after and key in taken))
+            numbered.add(key)
+            before = self.quarantine.get(key)
+            self.quarantine[key] = Rejected(row, before.times + 1 if before else 1)
 
     def _supersede(self, passed):
         for each in self.open_rows():

@@ -106,6 +106,26 @@ def test_equal_lines_of_several_files_and_of_a_grown_one_are_all_replayed(shop):
     assert rows(shop) == [(1, -1)] * 3 + [(2, 2)]
 
 
+def test_a_rejected_line_is_stored_once_however_its_file_changes(shop):
+    reads(shop, NO_NEGATIVE + 'assertions.shop.schema.on_failure = "quarantine"')
+    for lines in ("1,1", "1,1 2,-2 3,3,x", "0,0 1,5 2,-2 3,3,x"):
+        deliver(shop, a=lines)
+    assert shop.query("select state, times_rejected from _dlt_rejected") == [("open", 2)] * 2
+    assert rows(shop) == [(0, 0), (1, 5)]
+
+
+@pytest.mark.parametrize(("key", "times"), [(KEYED, [2]), ("", [1, 1])])
+def test_a_rejected_line_that_the_next_drop_repeats_is_another_row_only_without_a_key(shop, key, times):
+    adds = f"{key}resources.shop.rewritten = 'add'\n"
+    reads(shop, adds + NO_NEGATIVE)
+    deliver(shop, a="1,1 2,-2")
+    deliver(shop, a="3,3 2,-2")
+    assert shop.column("times_rejected", "_dlt_rejected") == times
+    reads(shop, adds)
+    shop.run(trigger="replay")
+    assert rows(shop) == [(1, 1), *[(2, -2)] * len(times), (3, 3)]
+
+
 def test_a_replay_lands_the_later_files_version(shop):
     reads(shop, KEYED + NO_NEGATIVE)
     deliver(shop, a="1,-1 2,1", b="1,-2")

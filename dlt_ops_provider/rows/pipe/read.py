@@ -23,8 +23,8 @@ class FileOrigin:
     name: str
     rank: int
     """Its place in the order in which the files first came."""
-    position: str | None = None
-    """The same for each reading of the same lines, and for no other."""
+    adds: bool = False
+    """Whether they come on top of the rows that the file has given before, so that an equal one is another row."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,13 @@ class BadLines(Batch):
 
 def bad_line(file: str, number: int, problem: str, text: str | None) -> Row:
     return {_FILE: file, _LINE: number, _PROBLEM: problem, LINE_TEXT: text}
+
+
+def without_place(row: Row) -> Row:
+    """A bad line is the same line when its file is renamed, or gains lines above it. Any other row is as it is."""
+    if _PROBLEM not in row or row.get(LINE_TEXT) is None:
+        return row
+    return {LINE_TEXT: row[LINE_TEXT]}
 
 
 def unreadable(rows: Collection[Row]) -> MismatchesByRow:

@@ -52,6 +52,7 @@ class QuarantineIndex:
 
     def __init__(self, target: Target, source: str) -> None:
         self._target, self._source = target, source
+        self._keys_by_file: dict[str, set[str]] = {}
 
     @cached_property
     def resources(self) -> set[str]:
@@ -71,6 +72,21 @@ class QuarantineIndex:
                 is_wanted,
             )
             return {name for (name,) in adapter.run(query.distinct())}
+
+    def keys_from(self, resource: str, file: str) -> set[str]:
+        """Those of a file's rows that are open or replayed."""
+        adapter = self._target.adapter
+        if not adapter or self._target.is_absent:
+            return set()
+        if file not in self._keys_by_file:
+            sql, table = adapter.sql, QuarantineTable(adapter, self._source)
+            with self._target.connected():
+                rows: Iterable[Any] = ()
+                if "row_file" in adapter.own_columns(REJECTED):
+                    counts = sql.own("state").neq(sql.value(RowState.SUPERSEDED))
+                    rows = table.values(Selection(resource), ["row_key"], sql.equal({"row_file": file}), counts)
+                self._keys_by_file[file] = {key for (key,) in rows}
+        return self._keys_by_file[file]
 
     def of(self, resource: str, found_by: Identity | None) -> ResourceIndex:
         """`found_by` is how the commit finds the resource's other rows, if it can."""

@@ -14,11 +14,11 @@ from dlt_ops_provider.checks.types import KeyCheck
 from dlt_ops_provider.rows.identity import Identity, Version, comparable, stored_column
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.package import Package
-from dlt_ops_provider.rows.pipe.read import FileOrigin
+from dlt_ops_provider.rows.pipe.read import FileOrigin, without_place
 from dlt_ops_provider.rows.quarantine.index import IndexedRow, ResourceIndex
 from dlt_ops_provider.rows.quarantine.lookup import existing_rows
 from dlt_ops_provider.store.quarantine import Declarations
-from dlt_ops_provider.store.row_json import Form, encode_row, probe_of
+from dlt_ops_provider.store.row_json import Form, encode_row, line_key, probe_of
 from dlt_ops_provider.tables.declared import column_of
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.load import ExtractRange
@@ -128,11 +128,14 @@ class ResourceQuarantine:
                 identified[position] = part, row | identified_by
         if self._range.is_replay or not (rejections and self._engine.quarantines):
             return
-        arrival = Version(file_rank=rank)
+        source, arrival = self._package.source.name, Version(file_rank=rank)
         if self._range.window:
             arrival = arrival.in_window(self._range.window)
         # A cursor decides which rows of a file are new, so with one, the same row can come in several files.
-        line = origin.position if origin and not self._range.cursor_path else None
+        file = origin.name if origin and not self._range.cursor_path else None
+        taken: set[str] = set()
+        if origin and file and origin.adds:
+            taken = self._package.quarantine_index.keys_from(self._resource, file)
         for at, row in zip(sorted(rejections), given.take(sorted(rejections)).rows, strict=True):
             known_part, keys = identified.get(at, (None, {}))
             stored = {
@@ -144,10 +147,12 @@ class ResourceQuarantine:
                 "row_version": arrival._replace(value=keys.get("value"), place=first + at).to_json(),
                 "identified_by": keys.get("identified_by"),
                 "row_file": origin and origin.name,
-                "row_probe": None if line else probe_of(row),
-                **encode_row(self._package.source.name, self._resource, row, form, line),
+                "row_probe": None if file else probe_of(row),
+                **encode_row(source, self._resource, row, form),
             }
-            self._package.quarantine.add_rejected(stored, rejections[at])
+            if file:
+                stored["row_key"] = line_key(source, self._resource, without_place(row), file)
+            self._package.quarantine.add_rejected(stored, rejections[at], taken)
 
     def identity(self, mode: WriteMode, table_schema: TableSchema | None) -> Identity:
         return Identity.of(mode, self._cursor_column(table_schema))

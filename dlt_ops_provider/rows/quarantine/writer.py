@@ -1,7 +1,7 @@
 """Writes to the package what its commit needs for the quarantine: the rejected rows, and the keys of the others."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -40,12 +40,15 @@ class QuarantineWriter:
         self._rejected_at = datetime.now(UTC)
         self._rejected: list[Row] = []
         self._digests, self._repeats = SeenKeys(), Counter[str]()
+        self._taken: dict[str, Collection[str]] = {}
         self._passed: list[Any] = []
         self._passed_rows = 0
         self._passed_file: Any = None
 
-    def add_rejected(self, row: Row, reasons: list[Reason]) -> None:
-        """`row` has the columns of `_dlt_rejected` that describe the row itself."""
+    def add_rejected(self, row: Row, reasons: list[Reason], taken: Collection[str] = ()) -> None:
+        """`row` has the columns of `_dlt_rejected` that describe the row itself. `taken` are keys of other rows."""
+        if taken:
+            self._taken[row["row_key"]] = taken
         assertions = list({id(reason.assertion): reason.assertion for reason in reasons}.values())
         params, violations = [each.params for each in assertions], [reason.violation for reason in reasons]
         shown = without_secrets(row["row_json"])
@@ -85,9 +88,12 @@ class QuarantineWriter:
             return
         digests = np.array([int(row["row_key"][:15], 16) for row in rows], np.int64)
         repeats = self._digests.repeats(digests)
-        for at in sorted(repeats.known | repeats.shared):
+        may_be_taken = {at for at, row in enumerate(rows) if row["row_key"] in self._taken}
+        for at in sorted(repeats.known | repeats.shared | may_be_taken):
             key = rows[at]["row_key"]
             earlier = self._repeats.get(key, int(at in repeats.known))
+            while nth_repeat(key, earlier) in self._taken.get(key, ()):
+                earlier += 1
             rows[at]["row_key"], self._repeats[key] = nth_repeat(key, earlier), earlier + 1
         self._digests.add(digests, ())
         self._write(rows)

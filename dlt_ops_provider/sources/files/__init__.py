@@ -36,6 +36,7 @@ from dlt_ops_provider.tables.declared import mode_of, tables_of
 from dlt_ops_provider.tables.load import Deletion, TableLoad
 from dlt_ops_provider.tables.names import plain, plain_set
 from dlt_ops_provider.tables.own import FILE, FILES, TABLES
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
 
@@ -164,9 +165,9 @@ class FolderReader(Reader):
 
     def _rows_of(self, unread: Unread) -> Iterator[Read]:
         file = unread.file
-        # Where a rewritten file adds its rows, the same line of another delivery is another row.
-        start = file.stamp if unread.is_rewritten and unread.name not in self._rewritten else file.known_lines
-        origin = FileOrigin(unread.name, unread.rank, f"{unread.name}:{start}")
+        # Under a key, a line that a later delivery repeats is the same row. Without one, it is another.
+        is_added = unread.is_rewritten and unread.name not in self._rewritten and not self._mode().has_versions
+        origin = FileOrigin(unread.name, unread.rank, adds=is_added or file.known_lines > 0)
         if not file.size:
             return
         try:
@@ -175,10 +176,13 @@ class FolderReader(Reader):
         except (ValueError, Warning, EOFError, OSError, LookupError) as error:
             raise SourceError(f"cannot read {file.path}: {type(error).__name__}: {error}") from error
 
+    def _mode(self) -> WriteMode:
+        return mode_of(self._resource, self._destination.stored or dlt.current.source_schema())
+
     def _dropped_keys(self) -> DroppedKeys | None:
         if not (self._rewritten and self._loaded and FILE in map(str.lower, self._loaded["columns"])):
             return None
-        mode = mode_of(self._resource, self._destination.stored or dlt.current.source_schema())
+        mode = self._mode()
         if not (mode.has_versions and self._loaded["columns"].keys() >= set(mode.key)):
             return None
         known = {each.name: each.rank for each in self._memory.records.values()}

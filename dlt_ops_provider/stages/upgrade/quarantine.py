@@ -19,9 +19,10 @@ from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.scratch import scratch
 from dlt_ops_provider.rows.identity import Version
+from dlt_ops_provider.rows.pipe.read import without_place
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.quarantine import RowState
-from dlt_ops_provider.store.row_json import decode_row, encode_row, nth_repeat, probe_of
+from dlt_ops_provider.store.row_json import decode_row, line_key, nth_repeat, probe_of, row_key
 from dlt_ops_provider.tables.own import REJECTED, TABLES
 
 
@@ -82,9 +83,13 @@ class Rejections:
             row = dict(zip(columns, values, strict=True))
             given = decode_row(json.loads(row["row_json"]), row["row_types"])
             file = json.loads(row["declared"] or "{}").get("file")
-            line = f"{file}:0" if file and row["resource_name"] not in self._with_cursors else None
-            key = encode_row(self._source.name, row["resource_name"], given, line=line)["row_key"]
+            resource = row["resource_name"]
+            is_line = file and resource not in self._with_cursors
+            if is_line:
+                key = line_key(self._source.name, resource, without_place(given), file)
+            else:
+                key = row_key(self._source.name, resource, given)
             row |= {name: row[name] and as_time(row[name]) for name in ("rejected_at", "replayed_at")}
-            row |= {"row_file": file, "row_probe": None if line else probe_of(given)}
+            row |= {"row_file": file, "row_probe": None if is_line else probe_of(given)}
             yield row | {"row_key": nth_repeat(key, repeats[row["run_id"], key])}
             repeats[row["run_id"], key] += 1
