@@ -25,7 +25,7 @@ def validate(arguments: Namespace) -> None:
     from dlt_ops_provider.cli.validate import print_report
     from dlt_ops_provider.errors import DltOpsError
     from dlt_ops_provider.project import Project
-    from dlt_ops_provider.project.search import projects_under
+    from dlt_ops_provider.project.discovery import projects_under
     from dlt_ops_provider.rules import engine
     from dlt_ops_provider.rules.report import Report
     from dlt_ops_provider.rules.spec import RuleFinding

@@ -6,22 +6,15 @@ from pathlib import Path
 
 import click
 
-from dlt_ops_provider.cli.adopt import adopt
-from dlt_ops_provider.cli.backfill import backfill
-from dlt_ops_provider.cli.checks import checks
-from dlt_ops_provider.cli.clean import clean
-from dlt_ops_provider.cli.contract import contract
+from dlt_ops_provider.cli.checks import checks, contract
 from dlt_ops_provider.cli.init import init
-from dlt_ops_provider.cli.listing import list_sources, resources
-from dlt_ops_provider.cli.plugins import plugins
-from dlt_ops_provider.cli.prune import prune
+from dlt_ops_provider.cli.listing import list_sources, resources, status
 from dlt_ops_provider.cli.quarantine import quarantine
-from dlt_ops_provider.cli.reconcile import reconcile
-from dlt_ops_provider.cli.run import run
+from dlt_ops_provider.cli.run import backfill, run
 from dlt_ops_provider.cli.schema import schema
-from dlt_ops_provider.cli.status import status
 from dlt_ops_provider.cli.terminal import Application, show_logs
-from dlt_ops_provider.cli.validate import validate
+from dlt_ops_provider.cli.upkeep import adopt, clean, prune, reconcile
+from dlt_ops_provider.cli.validate import plugins, validate
 
 
 @click.group(cls=Application, context_settings={"help_option_names": ["-h", "--help"]})

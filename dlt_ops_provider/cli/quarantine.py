@@ -1,9 +1,12 @@
 """`quarantine list`, `export`, `replay` and `purge`"""
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, TYPE_CHECKING, Any
@@ -17,18 +20,33 @@ from dlt_ops_provider.cli.terminal import (
     duration,
     json_option,
     open_project,
+    open_source,
     print_json,
     print_table,
+    resources_option,
     source_option,
 )
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.store.quarantine import QuarantineTable
+    from dlt_ops_provider.store.quarantine import QuarantineTable, Selection
 
 _resource = click.option("-r", "--resource", help="Only this resource.")
-_run = click.option("--run", "run_id", help="Only this run; the start of its id will do.")
-_check = click.option("--check", help="Only rows that this type of check rejected.")
-_all = click.option("--all", "everything", is_flag=True, help="Include rows that have been replayed or superseded.")
+
+
+def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that select rows. The command gets them as one `selection`."""
+
+    @_resource
+    @click.option("--run", "run_id", help="Only this run; the start of its id will do.")
+    @click.option("--check", help="Only rows that this type of check rejected.")
+    @click.option("--all", "everything", is_flag=True, help="Include rows that have been replayed or superseded.")
+    @wraps(command)
+    def selecting(resource: str | None, run_id: str | None, check: str | None, everything: bool, **others: Any) -> None:
+        from dlt_ops_provider.store.quarantine import RowState, Selection
+
+        command(selection=Selection(resource, run_id, check, state=None if everything else RowState.OPEN), **others)
+
+    return selecting
 
 
 @click.group()
@@ -40,9 +58,8 @@ def quarantine() -> None:
 def _quarantine_of(name: str, dataset: str | None, resource: str | None) -> Iterator["QuarantineTable"]:
     from dlt_ops_provider.operations.access import open_store
     from dlt_ops_provider.operations.quarantine import require_known
-    from dlt_ops_provider.sources.context import SourceContext
 
-    with open_store(SourceContext(open_project(), name), dataset, "quarantine", upgrades=True) as store:
+    with open_store(open_source(name), dataset, "quarantine", upgrades=True) as store:
         if resource:
             require_known(store, resource)
         yield store.quarantine
@@ -50,34 +67,18 @@ def _quarantine_of(name: str, dataset: str | None, resource: str | None) -> Iter
 
 @quarantine.command("list")
 @source_option
-@_resource
-@_run
-@_check
-@_all
+@_selection_options
 @click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True)
 @dataset_option
 @json_option
-def list_rows(
-    name: str,
-    resource: str | None,
-    run_id: str | None,
-    check: str | None,
-    everything: bool,
-    limit: int,
-    dataset: str | None,
-    as_json: bool,
-) -> None:
+def list_rows(name: str, selection: "Selection", limit: int, dataset: str | None, as_json: bool) -> None:
     """Show quarantined rows with their reasons, newest first. Sensitive columns are masked."""
-    import json
-
     from dlt_ops_provider.checks.masking import Mask
     from dlt_ops_provider.operations.quarantine import entry_of
-    from dlt_ops_provider.store.quarantine import RowState, Selection
 
     project = open_project()
     mask = Mask(project, project.source(name))
-    selection = Selection(resource, run_id, check, state=None if everything else RowState.OPEN)
-    with _quarantine_of(name, dataset, resource) as table:
+    with _quarantine_of(name, dataset, selection.resource) as table:
         rows, total = table.page(selection, limit)
     entries: list[dict[str, Any]] = [
         entry_of(row)
@@ -90,16 +91,8 @@ def list_rows(
         return
     lines: list[list[object] | str] = []
     for entry in entries:
-        lines.append(
-            [
-                entry["first_rejected_at"][:19],
-                entry["rejected_at"][:19],
-                entry["resource_name"],
-                entry["run_id"][:12],
-                entry["state"],
-                entry["violation"],
-            ]
-        )
+        seen = [entry["first_rejected_at"][:19], entry["rejected_at"][:19]]
+        lines.append([*seen, entry["resource_name"], entry["run_id"][:12], entry["state"], entry["violation"]])
         lines.append(f"  {json.dumps(entry['row'], ensure_ascii=False)[:300]}")
     if lines:
         print_table(["First seen", "Last seen", "Resource", "Run ID", "State", "Violation"], lines)
@@ -108,34 +101,20 @@ def list_rows(
 
 @quarantine.command()
 @source_option
-@_resource
-@_run
-@_check
-@_all
+@_selection_options
 @click.option("--format", "file_format", type=click.Choice(["jsonl", "csv"]), help="By default, from the file's name.")
 @click.option(
     "-o", "--output", type=click.Path(dir_okay=False, allow_dash=True), default="-", help="The file to write."
 )
 @dataset_option
-def export(
-    name: str,
-    resource: str | None,
-    run_id: str | None,
-    check: str | None,
-    everything: bool,
-    file_format: str | None,
-    output: str,
-    dataset: str | None,
-) -> None:
+def export(name: str, selection: "Selection", file_format: str | None, output: str, dataset: str | None) -> None:
     """Write each open row once, sensitive columns too: JSON Lines to repair and replay, or CSV for a spreadsheet."""
     from dlt_ops_provider.operations.quarantine import write_csv, write_jsonl
-    from dlt_ops_provider.store.quarantine import RowState, Selection
 
     as_csv = file_format == "csv" or (file_format is None and output.lower().endswith(".csv"))
-    selection = Selection(resource, run_id, check, state=None if everything else RowState.OPEN)
     # Excel takes a file for UTF-8 only if it starts with a byte order mark.
     encoding = "utf-8-sig" if as_csv and output != "-" else "utf-8"
-    with _quarantine_of(name, dataset, resource) as table, _replacing(output, encoding) as file:
+    with _quarantine_of(name, dataset, selection.resource) as table, _replacing(output, encoding) as file:
         (write_csv if as_csv else write_jsonl)(table, selection, file)
 
 
@@ -160,7 +139,7 @@ def _replacing(output: str, encoding: str) -> Iterator[IO[str]]:
 
 @quarantine.command()
 @source_option
-@click.option("-r", "--resource", "resources", multiple=True, help="Only this resource; may be repeated.")
+@resources_option
 @click.option(
     "--from-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An edited JSON Lines export."
 )
@@ -171,14 +150,13 @@ def replay(
     name: str, resources: tuple[str, ...], from_file: Path | None, dry_run: bool, dataset: str | None, as_json: bool
 ) -> None:
     """Send the open rows through today's checks. Those that pass load once; the rest stay in quarantine."""
-    from dlt_ops_provider.sources.context import SourceContext
     from dlt_ops_provider.stages.record import Run
     from dlt_ops_provider.stages.runner import run_stages
 
     terminal = Terminal(quiet=as_json)
     run = Run(source=name, trigger="replay", resources=resources, dataset=dataset, dry=dry_run, repairs=from_file)
     with terminal.working():
-        run = run_stages(SourceContext(open_project(), name, terminal), run)
+        run = run_stages(open_source(name, terminal), run)
     if as_json:
         print_json({"run_id": run.run_id, "replayed": run.replayed, "still_held": run.still_held, "landed": run.landed})
     else:
@@ -194,8 +172,6 @@ def replay(
 @dataset_option
 def purge(name: str, older_than: timedelta, resource: str | None, yes: bool, dataset: str | None) -> None:
     """Delete old rejections for good."""
-    from dataclasses import replace
-
     from dlt_ops_provider.store.quarantine import RowState, Selection
 
     selection = Selection(resource, before=datetime.now(UTC) - older_than)

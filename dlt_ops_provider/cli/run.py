@@ -1,23 +1,36 @@
-"""`pipeline run`"""
+"""The commands that load: `pipeline run` and `pipeline backfill`."""
 
 import sys
 import time
+from collections import Counter
+from datetime import timedelta
 
 import click
 
-from dlt_ops_provider.cli.terminal import Terminal, dataset_option, json_option, open_project, print_json, source_option
+from dlt_ops_provider.cli.terminal import (
+    Terminal,
+    dataset_option,
+    duration,
+    json_option,
+    open_source,
+    print_json,
+    resources_option,
+    source_option,
+    yes_option,
+)
+from dlt_ops_provider.project.window import Window
 
 
 @click.command()
 @source_option
-@click.option("-r", "--resource", "resources", multiple=True, help="Run only this resource; may be repeated.")
+@resources_option
 @dataset_option
 @click.option("--full-refresh", is_flag=True, help="Read from the start, and swap the rows once they pass the gate.")
 @click.option("--dry-run", is_flag=True, help="Extract and gate, but write nothing to the destination.")
 @click.option(
     "--limit", type=click.IntRange(min=1), help="With --dry-run, take at most this many rows of each resource."
 )
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@yes_option
 @json_option
 def run(
     name: str,
@@ -32,32 +45,24 @@ def run(
     """Run a source through the same stages as its DAG."""
     if limit and not dry_run:
         raise click.UsageError("--limit needs --dry-run, as a cursor could pass the rows that it leaves out")
-    project = open_project()
-    source = project.source(name)
 
-    from dlt_ops_provider.sources.context import SourceContext
     from dlt_ops_provider.stages.record import Run
     from dlt_ops_provider.stages.runner import run_stages
 
+    terminal = Terminal(quiet=as_json)
+    ctx = open_source(name, terminal)
+    source = ctx.source
     if not source.problems:
         click.echo(f"{name} → {source.destination}, dataset {dataset or source.dataset}", err=as_json)
         if not (yes or dry_run) and sys.stdin.isatty():
             question = "Replace the rows of its tables with all that the source has now?" if full_refresh else "Run it?"
             click.confirm(question, default=not full_refresh, abort=True, err=True)
-    terminal = Terminal(quiet=as_json)
+    request = Run(source=name, trigger="cli", resources=resources, dataset=dataset, dry=dry_run, limit=limit)
+    if full_refresh:
+        request = request.replace(trigger="refresh")
     began = time.monotonic()
     with terminal.working():
-        done = run_stages(
-            SourceContext(project, name, terminal),
-            Run(
-                source=name,
-                trigger="refresh" if full_refresh else "cli",
-                resources=resources,
-                dataset=dataset,
-                dry=dry_run,
-                limit=limit,
-            ),
-        )
+        done = run_stages(ctx, request)
     if as_json:
         shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "skipped", "landed"}
         print_json({**done.model_dump(mode="json", include=shown), "rows": done.rows})
@@ -74,3 +79,50 @@ def run(
         others += f", {done.skipped:,} skipped" if done.skipped else ""
         seconds = time.monotonic() - began
         click.secho(f"✓ {done.rows:,} row(s) loaded{others} in {seconds:.1f} s (run {done.run_id[:12]})", fg="green")
+
+
+@click.command()
+@click.argument("name", metavar="SOURCE")
+@click.option("--from", "start", required=True, help="The start: an ISO time, or a date in the source's time zone.")
+@click.option("--to", "end", required=True, help="The end, which is not included.")
+@click.option("--chunk", required=True, callback=duration, help="How much each run loads: 30m, 12h, 7d.")
+@resources_option
+@dataset_option
+@json_option
+def backfill(
+    name: str, start: str, end: str, chunk: timedelta, resources: tuple[str, ...], dataset: str | None, as_json: bool
+) -> None:
+    """Load a stretch of history in chunks. Repeat the command to redo only the chunks that did not finish."""
+    from dlt_ops_provider.operations.backfill import Backfill
+
+    terminal = Terminal(quiet=True)
+    ctx = open_source(name, terminal)
+    plan = Backfill(ctx, Window.between(start, end, ctx.source.zone), chunk, resources, dataset)
+    report = []
+    with terminal.working():
+        for number, done in enumerate(plan.run(), 1):
+            counts, error = {}, None
+            if done.error:
+                error = f"{type(done.error).__name__}: {done.error}"
+                status, detail = "failed", error
+            elif not done.run:
+                status, detail = "skipped", "done before"
+            elif done.loaded_before:
+                status, detail = "verified", "loaded before"
+            else:
+                counts = {"rows": done.run.rows, "rejected": done.run.rejected, "skipped": done.run.skipped}
+                status, detail = "completed", f"{done.run.rows:,} row(s), {done.run.rejected:,} quarantined"
+                if done.run.skipped:
+                    detail += f", {done.run.skipped:,} there already"
+            report.append({**done.window.model_dump(mode="json"), "status": status, **counts, "error": error})
+            if not as_json:
+                print(f"  {number}/{len(plan.windows)}  {done.window}  {status}: {detail}", flush=True)
+    totals = Counter(entry["status"] for entry in report)
+    if as_json:
+        print_json({"backfill_id": plan.id, "chunks": report})
+    else:
+        summary = ", ".join(f"{count} {status}" for status, count in totals.items())
+        mark, colour, advice = ("✗", "red", "; repeat the command to retry") if totals["failed"] else ("✓", "green", "")
+        click.secho(f"{mark} Backfill {plan.id}: {summary}{advice}", fg=colour)
+    if totals["failed"]:
+        click.get_current_context().exit(1)

@@ -11,14 +11,13 @@ from dlt_ops_provider.cli.terminal import (
     open_source,
     print_json,
     print_table,
+    resources_option,
     source_option,
 )
 
 if TYPE_CHECKING:
     from dlt_ops_provider.sources.context import SourceContext
     from dlt_ops_provider.stages.acceptance import Waiting
-
-resource_option = click.option("-r", "--resource", "resources", multiple=True, help="Only this one; may be repeated.")
 
 
 @click.group()
@@ -28,7 +27,7 @@ def schema() -> None:
 
 @schema.command()
 @source_option
-@resource_option
+@resources_option
 @dataset_option
 @json_option
 def diff(name: str, resources: tuple[str, ...], dataset: str | None, as_json: bool) -> None:
@@ -45,7 +44,7 @@ def diff(name: str, resources: tuple[str, ...], dataset: str | None, as_json: bo
 
 @schema.command()
 @source_option
-@resource_option
+@resources_option
 @dataset_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first, not even before a column becomes text.")
 def accept(name: str, resources: tuple[str, ...], dataset: str | None, yes: bool) -> None:
@@ -62,10 +61,8 @@ def accept(name: str, resources: tuple[str, ...], dataset: str | None, yes: bool
         confirm("Accept those that keep their kind of type?" if to_text else "Accept these?", approved=yes)
     agreed += [each for each in to_text if yes or click.confirm(f"Make {each.check.column_names} text?", err=True)]
     if agreed:
-        done = operation.accept(ctx, agreed, dataset)
-        click.secho(
-            f"✓ Accepted {len(done)} change(s). Run the source again, and replay any quarantined rows.", fg="green"
-        )
+        count = len(operation.accept(ctx, agreed, dataset))
+        click.secho(f"✓ Accepted {count} change(s). Run the source again, and replay any quarantined rows.", fg="green")
 
 
 def _show(ctx: "SourceContext", waiting: list["Waiting"]) -> None:

@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 source_option = click.option("-s", "--source", "name", required=True, help="The source's name.")
 dataset_option = click.option("-d", "--dataset", help="Use this dataset instead of the configured one.")
+resources_option = click.option("-r", "--resource", "resources", multiple=True, help="Only this one; may be repeated.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 def duration(context: click.Context, parameter: click.Parameter, value: str) -> timedelta:
     """Read an option such as `7d`. A bare number is refused, as its unit would be a guess."""
-
     with suppress(ValueError):
         if not value.strip().replace(".", "").isdecimal():
             if (length := parse_duration(value)) > timedelta(days=365_000):
@@ -64,7 +65,6 @@ def open_source(name: str, host: Host | None = None) -> "SourceContext":
 
 def open_project() -> Project:
     """The project that `--root` names, or the nearest one."""
-
     options = click.get_current_context().find_root().params
     root, profile = options["root"], options["profile"]
     return Project.load(root, profile) if root else Project.find(Path.cwd(), profile)

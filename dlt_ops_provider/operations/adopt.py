@@ -6,7 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlt.common.schema import Schema, utils
+from dlt.common.schema import Schema
+from dlt.common.schema.utils import get_nested_tables, is_nested_table
 from dlt.extract import DltSource
 
 from dlt_ops_provider.checks.sensitive import Sensitive
@@ -16,10 +17,10 @@ from dlt_ops_provider.dlt_bridge.clients import around_new_clients, stay_ahead_o
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, load_state
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, parent_chain
-from dlt_ops_provider.errors import ConfigError, DltOpsError, OwnershipError, StaleRunError
+from dlt_ops_provider.errors import ConfigError, OwnershipError, StaleRunError
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.problems import suggest
-from dlt_ops_provider.project.redaction import MASK, redact
+from dlt_ops_provider.project.redaction import MASK, masking_errors
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.secrets import source_secrets
 from dlt_ops_provider.stages.ownership import doubt_cursors, own_tables
@@ -35,7 +36,7 @@ class AdoptedTable:
     table: str
     resource: str
     schema: str
-    """The other pipeline's, which has it."""
+    """The other pipeline's schema that has the table."""
     rows: int
     columns: int
     nested: list[str]
@@ -57,17 +58,17 @@ class Adoption:
 
 @dataclass
 class Adopt:
-    """The destination is not held between `plan` and `apply`, as a person may take any time to answer."""
+    """No connection or lock is kept between `plan` and `apply`, as a person may take any time to answer."""
 
     ctx: SourceContext
     pipeline: str
     dataset: str | None
-    namesakes: Sequence[str] = ()
-    """Other pipelines with its schema's name, whose rows are the source's too."""
+    others: Sequence[str] = ()
+    """Other pipelines that load with the same schema name. Their rows are adopted too."""
 
     def plan(self) -> Adoption:
         with self._opened() as (target, source):
-            return _Takeover(self.ctx, target, source, self.pipeline, self.namesakes).adoption
+            return _Takeover(self.ctx, target, source, self.pipeline, self.others).adoption
 
     def apply(self, agreed: Adoption) -> None:
         with self._opened() as (target, source):
@@ -76,7 +77,7 @@ class Adopt:
             with adapter.lock(self.ctx.name) if adapter else nullcontext():
                 if adapter:
                     around_new_clients(target.pipeline.destination, adapter.patch_client, adapter.fence)
-                takeover = _Takeover(self.ctx, target, source, self.pipeline, self.namesakes)
+                takeover = _Takeover(self.ctx, target, source, self.pipeline, self.others)
                 if takeover.adoption != agreed:
                     raise StaleRunError(f"{self.pipeline} has run since the plan was shown; stop it, and adopt again")
                 stay_ahead_of(target.state_id())
@@ -85,30 +86,24 @@ class Adopt:
     @contextmanager
     def _opened(self) -> Iterator[tuple[Target, DltSource]]:
         ctx = self.ctx
-        try:
-            with ctx.active():
-                ctx.require_valid_config()
-                with ctx.open_target(self.dataset or ctx.source.dataset) as target, capabilities_of(target.pipeline):
-                    if target.is_absent:
-                        raise ConfigError(
-                            f"the destination of source {ctx.name!r} does not exist yet; give it the credentials, or "
-                            f"the DuckDB file, that {self.pipeline} loads into"
-                        )
-                    ctx.use_secrets(source_secrets(ctx.source))
-                    source = ctx.build_source()
-                    with target.connected():
-                        yield target, source
-        except DltOpsError as error:
-            error.args = (redact(str(error)),)
-            raise error from None
+        with masking_errors(), ctx.active():
+            ctx.require_valid_config()
+            with ctx.open_target(self.dataset or ctx.source.dataset) as target, capabilities_of(target.pipeline):
+                if target.is_absent:
+                    raise ConfigError(
+                        f"the destination of source {ctx.name!r} does not exist yet; give it the credentials, or "
+                        f"the DuckDB file, that {self.pipeline} loads into"
+                    )
+                ctx.use_secrets(source_secrets(ctx.source))
+                source = ctx.build_source()
+                with target.connected():
+                    yield target, source
 
 
 class _Takeover:
     """Tables are matched by name, so the pipeline, its schema and its resources may all be named otherwise."""
 
-    def __init__(
-        self, ctx: SourceContext, target: Target, source: DltSource, name: str, namesakes: Sequence[str]
-    ) -> None:
+    def __init__(self, ctx: SourceContext, target: Target, source: DltSource, name: str, others: Sequence[str]) -> None:
         self._target, self._source, self._neighbours = target, source, Neighbours(target)
         self._sensitive = Sensitive.of(ctx.project, ctx.source)
         self._old = self._find(name)
@@ -123,19 +118,28 @@ class _Takeover:
             upgrade_state(self._old.state.get("sources", {}).get(schema.name, {}), schema, ctx.source)
         self._states = dict(self._carried_states())
         self.adoption.tables = [self._describe(table) for table in sorted(self._theirs)]
+        if not (self._theirs or self.adoption.left):
+            raise ConfigError(
+                f"source {source.name!r} has loaded or adopted all the tables of {self._old.name} already"
+            )
         if not self._theirs:
-            self._refuse_nothing()
-        self._refuse_rivals(ctx.source, namesakes)
+            raise ConfigError(
+                f"source {source.name!r} loads none of the tables that are left of {self._old.name} "
+                f"({', '.join(self.adoption.left)}); give its resources those names with table_name"
+            )
+        self._refuse_other_owners(ctx.source, others)
 
     def store(self) -> None:
-        """The state's load is what counts. Cut short before it, runs are still refused and it can be done again."""
+        """Write the schema and the state. Only the state's load makes it count, so it can be repeated after a crash."""
         name, schema = self._source.schema.name, self._stored
         for table, (theirs, resource) in self._theirs.items():
             if schema is None:
                 schema = theirs.clone(with_name=name)
                 for each in schema.data_table_names(include_incomplete=True):
                     del schema.tables[each]
-            schema.tables.update({each["name"] or "": deepcopy(each) for each in _chain(theirs, table)})
+            schema.tables.update(
+                {each["name"] or "": deepcopy(each) for each in get_nested_tables(theirs.tables, table)}
+            )
             root: Any = schema.tables[table]
             root |= {"resource": resource, ADOPTED: sorted(set(own_schemas(theirs.name, root)))}
             variants = [name for name, column in root["columns"].items() if column.get("variant")]
@@ -164,7 +168,7 @@ class _Takeover:
     def _match(self, schema: Schema) -> None:
         loading, ours = self._source.selected_resources, tables_of(self._source, schema)
         for table in schema.data_tables(seen_data_only=True):
-            if utils.is_nested_table(table) or (name := table["name"] or "") in self._own:
+            if is_nested_table(table) or (name := table["name"] or "") in self._own:
                 continue
             declaring = [each for each in loading if ours[each][0] == name]
             chosen = [each for each in loading if name in ours[each] and loading[each].has_dynamic_table_name]
@@ -201,14 +205,14 @@ class _Takeover:
             schema=schema.name,
             rows=self._neighbours.count(table),
             columns=sum(not name.lower().startswith("_dlt_") for name in schema.get_table_columns(table)),
-            nested=[each["name"] or "" for each in _chain(schema, table)[1:]],
+            nested=[each["name"] or "" for each in get_nested_tables(schema.tables, table)[1:]],
             cursor=path,
             resumes_at=None if value is None else MASK if self._sensitive.covers(path or "") else str(value),
         )
 
-    def _refuse_rivals(self, config: Source, namesakes: Sequence[str]) -> None:
-        """The adopted rows become the source's to compare with, refresh and clean, so they must be no other's."""
-        neighbours, named = self._neighbours, {self._old.name, config.pipeline_name, *namesakes}
+    def _refuse_other_owners(self, config: Source, others: Sequence[str]) -> None:
+        """The source will compare with, refresh and clean the adopted rows, so no other pipeline may own them."""
+        neighbours, named = self._neighbours, {self._old.name, config.pipeline_name, *others}
         for table, (schema, _) in self._theirs.items():
             known = named | SourceState.read(self._old.state.get("sources", {}).get(schema.name, {})).adopted.keys()
             if other := next((name for name in neighbours.using(schema.name) if name not in known), None):
@@ -223,16 +227,3 @@ class _Takeover:
                     raise OwnershipError(
                         f"source {other!r} has adopted {table!r}; to take its place, adopt {other}_pipeline"
                     )
-
-    def _refuse_nothing(self) -> None:
-        name, left = self._source.name, self.adoption.left
-        if not left:
-            raise ConfigError(f"source {name!r} has loaded or adopted all the tables of {self._old.name} already")
-        raise ConfigError(
-            f"source {name!r} loads none of the tables that are left of {self._old.name} ({', '.join(left)}); "
-            "give its resources those names with table_name"
-        )
-
-
-def _chain(schema: Schema, table: str) -> list[Any]:
-    return utils.get_nested_tables(schema.tables, table)

@@ -39,7 +39,7 @@ class Cleaning:
 
 @dataclass
 class Clean:
-    """The destination is not held between `plan` and `apply`, as a person may take any time to answer."""
+    """No connection or lock is kept between `plan` and `apply`, as a person may take any time to answer."""
 
     ctx: SourceContext
     resources: Sequence[str]
@@ -101,7 +101,7 @@ class Clean:
         target.restore(self.ctx.name)
         if not target.pipeline.default_schema_name:
             return None
-        names: list[str] = []
+        cleaned = set(self.resources)
         siblings: dict[str, list[str]] = {}
         if self.resources:
             # A resource that shares a cursor with one that is cleaned would get all of its rows a second time.
@@ -109,9 +109,8 @@ class Clean:
             siblings = tables_of(source)
             if set(self.resources) <= source.resources.keys():
                 select(source, self.resources, by_table="none")
-                names = [resource.name for resource in source.resources.extracted]
-        drop = pipeline_drop(target.pipeline, sorted({*self.resources, *names}), drop_all=not self.resources)
-        cleaned = {*self.resources, *names}
+                cleaned.update(resource.name for resource in source.resources.extracted)
+        drop = pipeline_drop(target.pipeline, sorted(cleaned), drop_all=not self.resources)
         emptied = set(drop.info["tables"]).union(*(siblings.get(name, ()) for name in cleaned))
         for sibling in sorted(siblings.keys() - cleaned):
             if shared := emptied.intersection(siblings[sibling]):

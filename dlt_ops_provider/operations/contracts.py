@@ -91,8 +91,7 @@ def _inspect(inspect: Callable[[Request], Inspection], project: Project, names: 
     defined = {module.name for module in project.modules}
     sources = [name for name in names if name in defined or project.source(name).settings.uses]
     guarded = project.settings.rules.get("import_safety", True)
-    where: dict[str, Any] = {"root": project.root, "profile": project.profile or ""}
-    return inspect(Request(**where, guarded=guarded, sources=sources, predicates=[], ledgers=[])).sources
+    return inspect(Request(root=project.root, profile=project.profile or "", guarded=guarded, sources=sources)).sources
 
 
 def _declare(project: Project, name: str, outcome: Outcome | None) -> Declared:

@@ -14,7 +14,7 @@ _FACTS = ("resource_name", "run_id", "assertion_type", "violation", "rejected_at
 
 
 def require_known(store: Store, resource: str) -> None:
-    """A misspelt resource would pass for one with nothing in quarantine. The tables tell, so no user code runs."""
+    """Refuse a misspelt resource, which would seem to have an empty quarantine. The ledger knows the real names."""
     table = store.quarantine
     if table.count(Selection(resource)):
         return

@@ -31,12 +31,12 @@ _DATASET = "rehearsal"
 
 class _Quiet(Host):
     def report(self, lines: list[str]) -> None:
-        """Its findings are handed back instead."""
+        """Print nothing, as the caller reads the findings."""
 
 
 @dataclass(kw_only=True)
 class Rehearsal(SourceContext):
-    """`build` makes the source, as it is to be tried."""
+    """A source that loads into a DuckDB file in `folder`. `build` makes the dlt source to run."""
 
     folder: Path
     build: Callable[["Rehearsal"], DltSource]
@@ -46,7 +46,7 @@ class Rehearsal(SourceContext):
     refusal: str | None = None
 
     def run(self, **record: Any) -> Run:
-        """Up to the load. A refusal is kept, and not raised."""
+        """Run the stages up to load. If the gate refuses, its message goes into `refusal` and is not raised."""
         run = extract(self, preflight(self, Run(source=self.name, **record)))
         self.findings = Handoff(self).manifest(run).findings
         try:
@@ -85,7 +85,7 @@ class Rehearsal(SourceContext):
             super().use_secrets(requests)
 
     def alert(self, alerts: Callable[[bool], Sequence[Alert]]) -> None:
-        """Nobody is told."""
+        """Send no alerts."""
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project
+from dlt_ops_provider.project.discovery import is_project
 from dlt_ops_provider.project.layers import profiles_of
-from dlt_ops_provider.project.search import is_project
 
 
 @contextmanager

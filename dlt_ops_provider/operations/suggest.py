@@ -10,10 +10,10 @@ from dlt.extract import DltSource
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.suggestions import Suggestion, for_column, for_key
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, key_of, model_of
-from dlt_ops_provider.errors import AssertionFailedError, DltOpsError
+from dlt_ops_provider.errors import AssertionFailedError
 from dlt_ops_provider.operations.rehearsal import Rehearsal, rehearsal
 from dlt_ops_provider.project import Project
-from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.project.redaction import masking_errors
 from dlt_ops_provider.rows.normalize.declare import aliases_of
 from dlt_ops_provider.sources.secrets import source_secrets
 from dlt_ops_provider.tables.names import plain
@@ -23,7 +23,9 @@ def suggest_checks(project: Project, name: str, resources: Sequence[str], limit:
     """Suggest checks from the first `limit` rows of each resource, as they would be stored."""
     project = replace(project, settings=project.settings.model_copy(update={"load_timestamp_column": None}))
     block = project.block_of(name)
-    source = _described(project, name)
+    with masking_errors(), rehearsal(project, name, Rehearsal.as_written, is_offline=False) as trial, trial.active():
+        trial.use_secrets(source_secrets(trial.source))
+        source = trial.build_source()
     checks: dict[str, Any] = {
         each.name: {"schema": {"on_failure": "quarantine"}} for each in source.resources.extracted
     }
@@ -47,16 +49,6 @@ def suggest_checks(project: Project, name: str, resources: Sequence[str], limit:
                     lines.append("# They go to several tables, which one set of checks would not fit.")
                 parts.append("\n".join(lines))
     return "\n\n".join(parts)
-
-
-def _described(project: Project, name: str) -> DltSource:
-    try:
-        with rehearsal(project, name, Rehearsal.as_written, is_offline=False) as trial, trial.active():
-            trial.use_secrets(source_secrets(trial.source))
-            return trial.build_source()
-    except DltOpsError as error:
-        error.args = (redact(str(error)),)
-        raise error from None
 
 
 def _every_row(trial: Rehearsal) -> DltSource:

@@ -1,8 +1,11 @@
-"""Finds `@dlt.source` functions by reading the project's files, never by running them."""
+"""Finds projects and their `@dlt.source` functions by reading files, never by running them."""
 
 import ast
+import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from dlt_ops_provider.project.layers import CONFIG_FILE
 
 
 @dataclass(frozen=True)
@@ -71,3 +74,23 @@ def _sources_in(file: Path) -> list[SourceModule]:
                     name = file.stem
             found.append(SourceModule(name, file, node.name, decorator.lineno))
     return found
+
+
+def is_project(folder: Path) -> bool:
+    """Whether a folder's dlt config mentions `dlt_ops`. It is not parsed, so that a broken project is still found."""
+    file = folder / CONFIG_FILE
+    return file.is_file() and b"dlt_ops" in file.read_bytes()
+
+
+def projects_under(folder: Path) -> list[Path]:
+    """The projects at or below a folder, leaving out hidden folders and virtual environments."""
+    found, seen = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):  # git-sync delivers DAGs through a link
+        real = Path(parent).resolve()
+        if real in seen or "pyvenv.cfg" in files:
+            folders.clear()
+        elif is_project(real):
+            found.append(real)
+        seen.add(real)
+        folders[:] = [name for name in folders if not name.startswith(".")]
+    return sorted(found)

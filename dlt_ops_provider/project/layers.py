@@ -11,7 +11,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.problems import suggest
@@ -56,7 +56,7 @@ def profiles_of(root: Path) -> set[str]:
     return {name.rsplit(".", 2)[0] for name in files}
 
 
-def file_layers(root: Path, profile: str | None) -> list[Layer]:
+def read_layers(root: Path, profile: str | None, environment: Mapping[str, str]) -> list[Layer]:
     layers = [_read(root / CONFIG_FILE)]
     if profile and profile not in (known := profiles_of(root)):
         raise ConfigError(
@@ -65,10 +65,15 @@ def file_layers(root: Path, profile: str | None) -> list[Layer]:
         )
     if profile and (file := root / f".dlt/{profile}.config.toml").exists():
         layers.append(_read(file))
-    return layers
+    files = merged(*(layer.document for layer in layers))
+    if "dlt_ops" not in files:
+        raise ConfigError(
+            f"{root / CONFIG_FILE} has no [dlt_ops] table; add one, or run `dlt-ops init` in an empty folder"
+        )
+    return [*layers, *_variable_layers(environment, files)]
 
 
-def variable_layers(environment: Mapping[str, str], files: Mapping[str, Any]) -> Iterator[Layer]:
+def _variable_layers(environment: Mapping[str, str], files: Mapping[str, Any]) -> Iterator[Layer]:
     """One layer for each environment variable that sets a `dlt_ops` key. A block's come before its tenants'."""
     found = filter(None, map(_VARIABLE.fullmatch, environment))
     for match in sorted(found, key=lambda match: (len(match["source"] or ""), match["key"])):
@@ -98,8 +103,9 @@ def _read(file: Path) -> Layer:
 
 def _keys(variable: str, table: Any) -> list[str]:
     """A variable's name has no case, so it means the key that the files have, or else the lower-case one."""
-    known = (key for key in table if f"{variable}__".startswith(f"{key.upper()}__")) if isinstance(table, dict) else ()
-    key = max(known, key=len, default=variable.partition("__")[0].lower())
+    key = variable.partition("__")[0].lower()
+    if isinstance(table, dict):
+        key = max((each for each in table if f"{variable}__".startswith(f"{each.upper()}__")), key=len, default=key)
     return [key, *_keys(rest, at(table, [key]))] if (rest := variable[len(key) + 2 :]) else [key]
 
 
@@ -108,14 +114,9 @@ def _typed(text: str, keys: Sequence[str], model: type[BaseModel]) -> Any:
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError):
             if (value := parse(text)) is not None:
-                return value if _fits(value, keys, model) else text
+                model.model_validate(_nested(keys, value))  # raises a ValueError if the key takes no such value
+                return value
     return text
-
-
-def _fits(value: Any, keys: Sequence[str], model: type[BaseModel]) -> bool:
-    with suppress(ValidationError):
-        return bool(model.model_validate(_nested(keys, value)))
-    return False
 
 
 def _nested(keys: Sequence[str], value: Any) -> Any:

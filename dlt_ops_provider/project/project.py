@@ -13,15 +13,7 @@ from zoneinfo import ZoneInfo
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.checkout import data_folder
 from dlt_ops_provider.project.discovery import SourceModule, discover, source_files
-from dlt_ops_provider.project.layers import (
-    CONFIG_FILE,
-    PROFILE_VARIABLE,
-    Layer,
-    at,
-    file_layers,
-    merged,
-    variable_layers,
-)
+from dlt_ops_provider.project.layers import CONFIG_FILE, PROFILE_VARIABLE, Layer, at, merged, read_layers
 from dlt_ops_provider.project.problems import Problem, read_valid_keys, suggest
 from dlt_ops_provider.project.settings import ProjectSettings, SourceSettings
 from dlt_ops_provider.project.tenants import Tenant, collisions, stray_placeholders, tenants_of
@@ -72,13 +64,8 @@ class Project:
         """Read the project at `root`. Only an unknown profile, or a file that cannot be read at all, raises."""
         folder = Path(root).expanduser().resolve()
         profile = (environment.get(PROFILE_VARIABLE) if profile is None else profile) or None
-        layers = file_layers(folder, profile)
-        files = merged(*(layer.document for layer in layers))
-        if "dlt_ops" not in files:
-            raise ConfigError(
-                f"{folder / CONFIG_FILE} has no [dlt_ops] table; add one, or run `dlt-ops init` in an empty folder"
-            )
-        layers += variable_layers(environment, files)
+        layers = read_layers(folder, profile, environment)
+        files = merged(*(layer.document for layer in layers if layer.file))
         document = merged(*(layer.document for layer in layers))
         settings, problems = read_valid_keys(ProjectSettings, document["dlt_ops"], ("dlt_ops",))
         # A variable makes no source, as it may be meant for another project.

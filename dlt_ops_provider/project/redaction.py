@@ -9,6 +9,8 @@ from functools import cache
 from typing import Any, TextIO, cast
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 
+from dlt_ops_provider.errors import DltOpsError
+
 MASK = "***"
 _SHORTEST = 4  # masking shorter strings would blank out ordinary words and numbers
 
@@ -61,6 +63,16 @@ def redact(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return text
+
+
+@contextmanager
+def masking_errors() -> Iterator[None]:
+    """Mask the message of one of our errors, and hide its cause, whose text is not masked."""
+    try:
+        yield
+    except DltOpsError as error:
+        error.args = (redact(str(error)),)
+        raise error from None
 
 
 @contextmanager

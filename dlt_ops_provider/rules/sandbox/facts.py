@@ -86,8 +86,8 @@ class Request(BaseModel):
     """Empty if no profile is in use."""
     guarded: bool
     sources: list[str]
-    predicates: list[str]
-    ledgers: list[LedgerTask]
+    predicates: list[str] = Field(default_factory=list)
+    ledgers: list[LedgerTask] = Field(default_factory=list)
 
 
 class Inspection(BaseModel):
