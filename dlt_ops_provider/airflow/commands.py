@@ -13,11 +13,11 @@ def commands() -> list[GroupCommand]:
         Arg(("--strict",), action="store_true", help="Fail on warnings too"),
         Arg(("--json",), action="store_true", help="Print JSON"),
     )
-    check = ActionCommand("validate", "Check dlt-ops projects against the rules", validate, arguments)
+    check = ActionCommand("validate", "Check dlt-ops projects against the rules", _validate, arguments)
     return [GroupCommand("dlt-ops", "Work with dlt-ops projects", [check])]
 
 
-def validate(arguments: Namespace) -> None:
+def _validate(arguments: Namespace) -> None:
     """Exit 1 if any project has an error, or if there is no project to check."""
     from airflow.configuration import conf
 
@@ -26,8 +26,7 @@ def validate(arguments: Namespace) -> None:
     from dlt_ops_provider.errors import DltOpsError
     from dlt_ops_provider.project import Project
     from dlt_ops_provider.project.discovery import projects_under
-    from dlt_ops_provider.rules import engine
-    from dlt_ops_provider.rules.report import Report
+    from dlt_ops_provider.rules.engine import Report, validate
     from dlt_ops_provider.rules.spec import RuleFinding
 
     folder = Path(conf.get_mandatory_value("core", "dags_folder")).expanduser()
@@ -37,7 +36,7 @@ def validate(arguments: Namespace) -> None:
     reports = []
     for root in roots:
         try:
-            report = engine.validate(Project.load(root), strict=arguments.strict, use_connections=True)
+            report = validate(Project.load(root), strict=arguments.strict, use_connections=True)
         except DltOpsError as error:
             report = Report(Path(root), [], [RuleFinding(None, str(error), "correct the project", rule="config")])
         reports.append(report)

@@ -1,15 +1,16 @@
-"""Validation as a task, so that a schedule can notice stale sources."""
+"""Tasks that check a whole project, so that a schedule can notice stale sources and drift."""
 
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 
-from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.errors import ConfigError, DestinationError
 from dlt_ops_provider.project import Project, redaction
 from dlt_ops_provider.project.checkout import stable_path
 
@@ -42,3 +43,41 @@ class DltValidateOperator(BaseOperator):
         if report.errors:
             failed = sorted({f"{finding.rule} ({finding.source or 'project'})" for finding in report.errors})
             raise AirflowFailException(f"{len(report.errors)} validation error(s): {', '.join(failed)}")
+
+
+class DltReconcileOperator(BaseOperator):
+    """Reports the drift of `source`, or of every source, to the alert sinks. Fails only if one cannot be read."""
+
+    template_fields: Sequence[str] = ("source",)
+    ui_color = "#c6d300"
+
+    def __init__(
+        self,
+        *,
+        root: str | os.PathLike[str],
+        source: str | None = None,
+        profile: str | None = None,
+        include_removal: bool = False,
+        dry_run: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"task_id": "reconcile", **kwargs})
+        self.root = os.fspath(root)
+        self.source = source
+        self.profile = profile
+        self.include_removal = include_removal
+        self.skip_alerts = dry_run  # `dry_run` is a method of every operator
+
+    def execute(self, context: Context) -> list[dict[str, Any]]:
+        from dlt_ops_provider.airflow.host import AirflowHost
+        from dlt_ops_provider.operations.reconcile import reconcile_all
+
+        redaction.share_with(mask_secret)
+        project, host = Project.load(self.root, self.profile), AirflowHost(context)
+        drifts, errors = reconcile_all(
+            project, self.source, host, include_removal=self.include_removal, dry_run=self.skip_alerts
+        )
+        self.log.info("\n".join(map(str, drifts)) or "No drift")
+        if errors:
+            raise DestinationError("\n".join(f"{source}: {error}" for source, error in errors.items()))
+        return list(map(asdict, drifts))

@@ -5,16 +5,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
+import sqlglot
 from pydantic import BeforeValidator, Field, model_validator
+from sqlglot import exp
+from sqlglot.errors import ParseError, SqlglotError
 
-from dlt_ops_provider.checks import sql
 from dlt_ops_provider.checks.expectation import Expectation
 from dlt_ops_provider.checks.types import Check
 from dlt_ops_provider.checks.violations import Quote, Violation
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.capability import resolve_destination
+from dlt_ops_provider.dlt_bridge.clients import raw_capabilities
+from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.values import Name, as_list
 
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(as_list)]
+_WRITES = (exp.DML, exp.DDL, exp.Command, exp.Drop, exp.Into, exp.Lock)
 
 
 @dataclass
@@ -136,25 +142,57 @@ class Sql(TableCheck):
 
     def fault(self, dialect: str | None) -> str | None:
         try:
-            sql.parse_select(self.text(None), dialect)
+            _parse_select(self.text(None), dialect)
         except ValueError as error:
             return f"the query of {self.name!r} {error}"
         return None
 
     def measure(self, table: LoadedTable) -> Measurement | None:
         query = self.text(table)
-        tree = sql.parse_select(query, table.adapter.client.capabilities.sqlglot_dialect)
-        if not table.exists and table.name.lower() in sql.tables_in(tree):
+        tree = _parse_select(query, table.adapter.client.capabilities.sqlglot_dialect)
+        if not table.exists and table.name.lower() in {each.name.lower() for each in tree.find_all(exp.Table)}:
             return None
         rows = table.adapter.read(query)
         if len(rows) != 1 or len(rows[0]) != 1:
             count = "more than one value" if rows else "no row"
             return Measurement(None, f"the query returned {count}; it must return one, as count(*) does")
         value: Any = rows[0][0]
+        # A number of rows cannot be a sensitive value.
+        is_count = isinstance(tree, exp.Select) and isinstance(tree.selects[0].unalias(), exp.Count | exp.CountIf)
         wrong = None
         if not self.expect.is_met_by(value):
             found: str | Quote = "null"
             if value is not None:
-                found = str(value) if sql.is_count(tree) else Quote.words(Quote.of("", value).text)
+                found = str(value) if is_count else Quote.words(Quote.of("", value).text)
             wrong = Violation(("the query returned ", found, f", expected {self.expect}"))
-        return Measurement(value if sql.is_count(tree) and self.expect == Expectation(equals=0) else None, wrong)
+        return Measurement(value if is_count and self.expect == Expectation(equals=0) else None, wrong)
+
+
+def dialect_of(destination: str | None) -> str | None:
+    """sqlglot's name for a destination's SQL."""
+    try:
+        return raw_capabilities(resolve_destination(destination)).sqlglot_dialect if destination else None
+    except ConfigError:  # reported as the destination's own problem
+        return None
+
+
+def _parse_select(query: str, dialect: str | None) -> exp.Query:
+    """Raise ValueError unless a query is one SELECT that only reads. What runs is the user's text, never this tree."""
+    try:
+        parsed = sqlglot.parse(query, read=dialect)
+    except (SqlglotError, RecursionError) as error:
+        first = error.errors[0] if isinstance(error, ParseError) and error.errors else None
+        where = f"line {first['line']}, near {first['highlight']!r}" if first else type(error).__name__
+        raise ValueError(f"cannot be parsed ({where}); write one SELECT in {dialect or 'standard'} SQL") from None
+    statements = [each for each in parsed if each and not isinstance(each, exp.Semicolon)]
+    if len(statements) != 1:
+        raise ValueError(f"holds {len(statements)} statements; write one SELECT")
+    (tree,) = statements
+    writing = tree.find(*_WRITES)
+    if writing or not isinstance(tree, exp.Query):
+        found = writing or tree
+        word = str(found.this) if isinstance(found, exp.Command) else found.key
+        raise ValueError(f"is not a plain SELECT (found {word.upper()}); a check may only read")
+    if len(tree.selects) != 1:
+        raise ValueError(f"selects {len(tree.selects)} columns; select one value, such as count(*)")
+    return tree

@@ -80,7 +80,8 @@ class Distinct(KeyCheck):
 
     def violation(self, key: Hashable) -> Violation:
         parts: list[str | Quote] = []
-        for column, value in zip(self.columns, key if isinstance(key, tuple) else (key,), strict=True):
+        values = key if isinstance(key, tuple) else (key,)
+        for column, value in zip(self.columns, values, strict=True):
             parts += (f", {column}=" if parts else f"duplicate key {column}=", Quote.of(column, value))
         return Violation(tuple(parts))
 

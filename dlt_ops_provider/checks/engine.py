@@ -48,7 +48,7 @@ class _Tally:
 
 @dataclass
 class Verdict:
-    """What the row checks have found in a batch. It counts only once it is settled."""
+    """What the row checks have found in a batch. Nothing is counted until `Engine.record` takes it."""
 
     batch: Batch
     mismatches: MismatchesByRow
@@ -99,7 +99,7 @@ class Engine:
         verdict = Verdict(stored, mismatches, exempt)
         for tally, check in self._rows:
             whole = given if check.before_model else stored
-            # A check on whole rows can count on their fitting the schema.
+            # A check on whole rows sees only those that fit the schema.
             left_out = {*exempt, *(() if check.columns else mismatches)}
             batch, owners = _view(whole, left_out, () if check.before_model else check.columns)
             failed: dict[int, Violation | str] = {}
@@ -108,8 +108,8 @@ class Engine:
             verdict.found.append((tally, len(whole) - len(left_out), failed))
         return verdict
 
-    def settle(self, verdict: Verdict, duplicates: Mapping[int, str]) -> Rejections:
-        """Count a verdict, add the schema and the keys, and return the rows to keep out.
+    def record(self, verdict: Verdict, duplicates: Mapping[int, str]) -> Rejections:
+        """Count a verdict's failures, run the schema and key checks, and return the rows to keep out.
 
         `duplicates` has the rows that an earlier run rejected as duplicates, each with its check's key.
         """
@@ -142,7 +142,7 @@ class Engine:
         self._report.add([mismatch])
 
     def findings(self, load: Load | None) -> Iterator[Finding]:
-        """Each check's result. Without `load`, the extract did not finish and batch checks have nothing to say."""
+        """Each check's result. Without `load`, the extract did not finish and batch checks are left out."""
         tallies = list(self._tallies)
         if self._schema not in tallies:
             tallies.append(self._schema)
@@ -230,7 +230,7 @@ class Engine:
         return [mismatch for mismatch in mismatches if plain(mismatch.path) not in handled]
 
     def _judge_keys(self, verdict: Verdict, duplicates: Mapping[int, str]) -> None:
-        """Rows take their keys in order, and one that is rejected takes none."""
+        """The first row with each key passes. A row that is rejected for another reason leaves its key free."""
         contested: dict[int, list[tuple[_Tally, KeyCheck, Hashable, bool]]] = defaultdict(list)
         looked_up = []
         for tally, check in self._keys:
@@ -267,4 +267,6 @@ def _view(batch: Batch, left_out: Collection[int], columns: Sequence[str]) -> tu
     """What a check gets to see, and the position in `batch` of each of its rows, unless those are the same."""
     kept = [position for position in range(len(batch)) if position not in left_out] if left_out else None
     view, owners = (batch if kept is None else batch.take(kept)).spread(columns)
-    return view, owners if kept is None else kept if owners is None else [kept[owner] for owner in owners]
+    if kept is None:
+        return view, owners
+    return view, kept if owners is None else [kept[owner] for owner in owners]

@@ -18,14 +18,14 @@ HIDDEN = "hidden, as it may quote a sensitive value"
 
 
 class Mask:
-    """One source's. Format 1 stored violations as words alone, so those are hidden whole where they could tell."""
+    """Masks one source's records. Format 1 stored violations as plain text, which is hidden if it may quote a value."""
 
     def __init__(self, project: Project, source: Source) -> None:
         self._sensitive = Sensitive.of(project, source)
         self.everything = bool(project.problems or source.problems)
 
     def fields(self, stored: QuarantinedRow) -> dict[str, Any]:
-        """A quarantined row."""
+        """A quarantined row's values, masked."""
         row = _parsed(stored.shown_json)
         return (
             dict(self._sensitive.with_aliases(stored.declarations.aliases).mask(row))
@@ -49,7 +49,7 @@ class Mask:
         return HIDDEN if may_quote and self._sensitive else check.violation
 
     def failing_rows(self, check: CheckRow) -> list[str]:
-        """The first of a check's, each by its key or its first values."""
+        """A check's first failing rows, each named by its key or its first values."""
         return [str(each.masked(self._sensitive)) for each in from_json(check.samples or "[]")]
 
     def shows(self, stored: QuarantinedRow, text: str) -> bool:

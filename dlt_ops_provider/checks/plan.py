@@ -10,11 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dlt_ops_provider.checks.after_load import Relationships, Sql, TableCheck, UniqueInTable
+from dlt_ops_provider.checks.after_load import Relationships, Sql, TableCheck, UniqueInTable, dialect_of
 from dlt_ops_provider.checks.builtin import Custom
 from dlt_ops_provider.checks.columns import as_moment
 from dlt_ops_provider.checks.policy import Policy
-from dlt_ops_provider.checks.sql import dialect_of
 from dlt_ops_provider.checks.types import BatchCheck, Check, KeyCheck, OnColumn, RowCheck, SchemaCheck
 from dlt_ops_provider.errors import PluginError
 from dlt_ops_provider.plugins import Registry
@@ -134,7 +133,7 @@ class _Reader:
         return self.plan
 
     def _resource(self, table: dict[str, Any], path: Path) -> Iterator[Assertion]:
-        inherited = self._inherited(table, path, {})
+        inherited = self._inherited(table, path)
         for key, value in table.items():
             if key in _LISTED:
                 yield from self._listed(key, value, (*path, key), inherited)
@@ -177,15 +176,15 @@ class _Reader:
             elif kind:
                 yield from self._build(key, kind, value, here, inherited, column=column)
 
-    def _inherited(self, table: dict[str, Any], path: Path, outer: dict[str, Any]) -> dict[str, Any]:
+    def _inherited(self, table: dict[str, Any], path: Path) -> dict[str, Any]:
         """The `on_failure` that the checks of a table fall back to."""
         if "on_failure" not in table:
-            return outer
+            return {}
         try:
             return {"on_failure": Policy(on_failure=table["on_failure"]).on_failure}
         except ValidationError as error:
             self.plan.problems += describe(error, path, ())
-            return outer
+            return {}
 
     def _kind(self, name: str, path: Path) -> type[Check] | None:
         if name in _AFTER_LOAD:
@@ -224,8 +223,8 @@ class _Reader:
             for problem in describe(error, path, [*kind.model_fields, *Policy.model_fields]):
                 self._refuse(problem.path if table is value else path, problem.message)
             return
-        if mismatch := _mismatch(name, check, policy):
-            self._refuse(path, mismatch)
+        if conflict := _policy_conflict(name, check, policy):
+            self._refuse(path, conflict)
         elif isinstance(check, TableCheck) and (fault := check.fault(dialect_of(self.destination))):
             self._refuse(path, fault)
         elif table.get("value") is not False:
@@ -248,7 +247,7 @@ def _crossed_bounds(assertions: list[Assertion]) -> Iterator[Problem]:
                 yield Problem(lower.path, f"{low} is above {_UPPER[lower.type]} = {high}, so nothing could pass")
 
 
-def _mismatch(name: str, check: Check, policy: Policy) -> str | None:
+def _policy_conflict(name: str, check: Check, policy: Policy) -> str | None:
     """Why a check cannot have this policy."""
     if isinstance(check, TableCheck) and policy.on_failure == "quarantine":
         return f'{name} runs after the load, too late to quarantine a row; give it on_failure = "fail" or "warn"'

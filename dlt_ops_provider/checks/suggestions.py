@@ -125,14 +125,14 @@ def _bounds(numbers: Any) -> Iterator[Suggestion]:
     """Suggest `min` and `max`: round numbers, as far beyond the values as their range is wide."""
     rare = max(1, int(len(numbers) * _RARE))
     max_gap = _FAR * (numbers[-rare - 1] - numbers[rare])
+    if not max_gap:
+        return
     # Going outwards, everything beyond the first wider gap is an outlier.
     high = next(
         (at for at in range(len(numbers) - rare, len(numbers)) if numbers[at] - numbers[at - 1] > max_gap), None
     )
     low = next((at for at in range(rare, 0, -1) if numbers[at] - numbers[at - 1] > max_gap), 0)
     usual = numbers[low:high]
-    if not max_gap:
-        return
     least, most, seen = usual[0], usual[-1], f"from {_shown(usual[0])} to {_shown(usual[-1])}"
     for check, bound, outliers in (
         ("min", 0 if least >= 0 else _round(least - (most - least), most - least, math.floor), numbers[:low]),

@@ -40,7 +40,8 @@ def init(root: Path | None, directory: Path | None, example: bool, pipeline: str
     """Create a project in DIRECTORY, ready to go into a dags folder."""
     target = directory or root or Path()
     files: dict[Path, str] = {}
-    for layer in ("base", "example") if example else ("base",):
+    layers = ["base", "example"] if example else ["base"]
+    for layer in layers:
         for file in sorted((_SCAFFOLD / layer).rglob("*")):
             if file.is_file() and "__pycache__" not in file.parts:
                 name = file.relative_to(_SCAFFOLD / layer).as_posix().replace("dot.", ".").replace(_PIPELINE, pipeline)

@@ -109,7 +109,8 @@ def status(name: str | None, resource: str | None, dataset: str | None, limit: i
 
     project = open_project()
     report = []
-    for source in [project.source(name).name] if name else project.names:
+    names = [project.source(name).name] if name else project.names
+    for source in names:
         history = read_history(SourceContext(project, source), None if resource else limit, dataset)
         runs = history.runs
         if resource:

@@ -129,7 +129,8 @@ def prune(older_than: timedelta, name: str | None, dataset: str | None, yes: boo
     project, before = open_project(), datetime.now(UTC) - older_than
     counts = {}
     skipped = (NeverRanError,) if name else (NeverRanError, DestinationCapabilityError)
-    for source in [project.source(name).name] if name else project.configured:
+    names = [project.source(name).name] if name else project.configured
+    for source in names:
         with suppress(*skipped), open_store(SourceContext(project, source), dataset, "prune") as store:
             if count := store.ledger.count_before(before):
                 counts[source] = count

@@ -11,7 +11,7 @@ from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.discovery import is_project
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.rules.report import Report
+    from dlt_ops_provider.rules.engine import Report
 
 _COLOURS = {"✓": "green", "⚠": "yellow", "✗": "red"}
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from open_data_contract_standard.model import SchemaObject
 
+from dlt_ops_provider.checks.after_load import dialect_of
 from dlt_ops_provider.checks.builtin import Custom
 from dlt_ops_provider.checks.plan import Assertion, read_plan
 from dlt_ops_provider.checks.policy import Policy
-from dlt_ops_provider.checks.sql import dialect_of
 from dlt_ops_provider.checks.types import KeyCheck, RowCheck
 from dlt_ops_provider.contracts import guarantees
 from dlt_ops_provider.contracts.document import Document, read_document

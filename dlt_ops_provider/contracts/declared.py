@@ -1,4 +1,4 @@
-"""Everything that a source promises: its code's shapes, its config's assertions and its contract, as one."""
+"""Everything that a source declares, joined: the tables in its code, the assertions in its config, and its contract."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ from dlt.extract import DltSource
 
 from dlt_ops_provider.checks.plan import Plan, read_plan
 from dlt_ops_provider.contracts import model
-from dlt_ops_provider.contracts.remarks import Remark
 from dlt_ops_provider.contracts.shape import Shape
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.plugins import Registry
@@ -16,7 +15,7 @@ from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.problems import Problem
 
 if TYPE_CHECKING:
-    from dlt_ops_provider.contracts.document import Document
+    from dlt_ops_provider.contracts.document import Document, Remark
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Declared:
     """The resources whose columns the contract declares in place of a model."""
 
     @property
-    def remarks(self) -> list[Remark]:
+    def remarks(self) -> "list[Remark]":
         return sorted(dict.fromkeys(self.document.remarks), key=lambda each: each.line or 0) if self.document else []
 
     def checks_without_table(self) -> Iterator[Problem]:

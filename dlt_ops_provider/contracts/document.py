@@ -13,7 +13,6 @@ from open_data_contract_standard.model import OpenDataContractStandard
 from pydantic import ValidationError as ModelError
 
 from dlt_ops_provider.contracts import yaml_file
-from dlt_ops_provider.contracts.remarks import Remark
 from dlt_ops_provider.contracts.yaml_file import Location, YamlError, YamlFile
 from dlt_ops_provider.project.problems import suggest
 
@@ -24,6 +23,19 @@ _METRICS = {
     **{name: name for name in ("nullValues", "missingValues", "invalidValues", "duplicateValues", "rowCount")},
 }
 _MOST_FAULTS = 20
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A mistake, or with `warning` a rule that is not enforced. It reads "what is wrong; what to do"."""
+
+    message: str
+    file: Path
+    line: int | None = None
+    warning: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}{f':{self.line}' if self.line else ''}: {self.message}"
 
 
 @dataclass
@@ -98,7 +110,8 @@ def _nested(value: Any, at: Location) -> Iterator[tuple[Location, str, dict[str,
     elif isinstance(value, dict):
         if len(at) > 4 and at[-1] != "map":
             yield at, "SchemaProperty" if isinstance(at[-1], int) else "SchemaItemProperty", value
-        for key in ("key", "value") if at[-1] == "map" else ("properties", "items", "map"):
+        keys = ("key", "value") if at[-1] == "map" else ("properties", "items", "map")
+        for key in keys:
             yield from _nested(value.get(key), (*at, key))
 
 

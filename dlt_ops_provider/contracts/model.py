@@ -27,8 +27,7 @@ def apply(resource: DltResource, shape: Shape, title: str, *, evolves: bool) -> 
     columns = {in_code.get(name, name): column for name, column in shape.columns.items()}
     # `required` is a not_null check, which reports by column and can quarantine, so the model lets nulls through.
     optional = {name: column.model_copy(update={"required": False}) for name, column in columns.items()}
-    kinds = {name: _annotation(name, column) for name, column in optional.items()}
-    model: Any = _model(title, optional, kinds, "allow" if evolves else "forbid")
+    model: Any = _model(title, optional, "allow" if evolves else "forbid")
     model.dlt_config = {FROM_CONTRACT: True}
     resource.apply_hints(columns=model)
     hints = cast(dict[str, dict[str, Any]], resource.columns)
@@ -41,11 +40,9 @@ def apply(resource: DltResource, shape: Shape, title: str, *, evolves: bool) -> 
                 hints[name] = {"precision": min(int(digits[1]), 38), "scale": min(int(digits[2]), 38), **hints[name]}
 
 
-def _model(
-    title: str, columns: Mapping[str, Column], kinds: Mapping[str, Any], extra: Literal["allow", "forbid"]
-) -> type[BaseModel]:
+def _model(title: str, columns: Mapping[str, Column], extra: Literal["allow", "forbid"]) -> type[BaseModel]:
     fields: dict[str, Any] = {
-        f"field_{position}": (kinds[name], Field(... if column.required else None, alias=name))
+        f"field_{position}": (_annotation(name, column), Field(... if column.required else None, alias=name))
         for position, (name, column) in enumerate(columns.items())
     }
     rename: Any = model_validator(mode="before")(staticmethod(_key_renamer(columns)))
@@ -57,8 +54,7 @@ def _annotation(name: str, column: Column) -> Any:
     if column.type == "text":
         kind = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, UUID) else value)]
     elif column.type == "object":
-        kinds = {key: _annotation(key, inner) for key, inner in column.fields.items()}
-        kind = _model(name, column.fields, kinds, "allow") if kinds else dict[str, Any]
+        kind = _model(name, column.fields, "allow") if column.fields else dict[str, Any]
     elif column.type in ("double", "timestamp"):
         kind = Annotated[kind, BeforeValidator(_no_boolean), BeforeValidator(_kept_as(column.type))]
     elif column.type in ("bigint", "decimal"):

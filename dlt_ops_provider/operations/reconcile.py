@@ -48,7 +48,8 @@ def reconcile_all(
     """The drift of one source or of all, and the error of each that could not be read."""
     drifts: list[Drift] = []
     errors = {}
-    for each in [project.source(name).name] if name else project.configured:
+    names = [project.source(name).name] if name else project.configured
+    for each in names:
         try:
             drifts += reconcile(SourceContext(project, each, host), include_removal=include_removal, dry_run=dry_run)
         except DltOpsError as error:

@@ -1,10 +1,11 @@
-"""The pluggy manager, and the choice between plugins that share a name."""
+"""The pluggy manager, the choice between plugins that share a name, and whether each plugin can be used."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import pluggy
 from packaging.utils import canonicalize_name
@@ -40,6 +41,16 @@ def manager() -> pluggy.PluginManager:
     for distribution, offered in offers.items():
         plugins.register(_Distribution(offered), distribution)
     return plugins
+
+
+@dataclass(frozen=True)
+class PluginStatus:
+    axis: PluginKind
+    name: str
+    offer: PluginEntry | None
+    """None for a pick whose plugin is not installed."""
+    state: Literal["ok", "not picked", "broken", "collision", "stale pick"]
+    error: str | None = None
 
 
 class Registry:
@@ -86,3 +97,28 @@ class Registry:
                 f"{axis} plugin {name!r} of {offer.distribution} failed to load: {type(error).__name__}: {error}; "
                 f"repair or uninstall {offer.distribution}"
             ) from error
+
+    def statuses(self) -> list[PluginStatus]:
+        """Load every plugin in use. Where the project picks one of several with a name, the others are not imported."""
+        found = []
+        for axis in get_args(PluginKind):
+            offers, picks = self.offers(axis), self.picks.get(axis, {})
+            found += [self._status(offer) for offer in offers]
+            for name in sorted(picks.keys() - {offer.name for offer in offers}):
+                error = f"no such plugin is installed; install {picks[name]} or drop the pick"
+                found.append(PluginStatus(axis, name, None, "stale pick", f"dlt_ops.plugins.{axis}.{name}: {error}"))
+        return found
+
+    def _status(self, offer: PluginEntry) -> PluginStatus:
+        axis, name = offer.axis, offer.name
+        try:
+            if self.choose(axis, name) is not offer:
+                return PluginStatus(axis, name, offer, "not picked")
+        except PluginError as error:
+            picked = name in self.picks.get(axis, {})
+            return PluginStatus(axis, name, offer, "stale pick" if picked else "collision", str(error))
+        try:
+            self.load(axis, name)
+        except PluginError as error:
+            return PluginStatus(axis, name, offer, "broken", str(error))
+        return PluginStatus(axis, name, offer, "ok")

@@ -130,8 +130,10 @@ def _mask_logs() -> None:
 def _parts(secret: object) -> Iterator[str]:
     if isinstance(secret, Mapping) and secret.get("type") == "service_account":  # the rest of Google's key is public
         yield from _parts([secret.get("private_key"), secret.get("private_key_id")])
-    elif isinstance(secret, Mapping | list):
-        for leaf in secret.values() if isinstance(secret, Mapping) else secret:
+    elif isinstance(secret, Mapping):
+        yield from _parts(list(secret.values()))
+    elif isinstance(secret, list):
+        for leaf in secret:
             yield from _parts(leaf)
     elif isinstance(secret, str):
         yield secret

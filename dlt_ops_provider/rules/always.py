@@ -44,9 +44,9 @@ def _rule_for(context: ValidationContext, source: str, problem: Problem) -> str:
 
 
 def _plugins(catalog: Catalog) -> Iterator[RuleFinding]:
-    for health in catalog.faults:
-        key = ("dlt_ops", "plugins", health.axis, health.name) if health.state == "stale pick" else ()
-        yield RuleFinding.from_error(None, health.error, "see `dlt-ops plugins doctor`", key=key)
+    for status in catalog.faults:
+        key = ("dlt_ops", "plugins", status.axis, status.name) if status.state == "stale pick" else ()
+        yield RuleFinding.from_error(None, status.error, "see `dlt-ops plugins doctor`", key=key)
 
 
 def _config(context: ValidationContext, catalog: Catalog) -> Iterator[RuleFinding]:
@@ -93,13 +93,8 @@ def _coverage(context: ValidationContext, catalog: Catalog) -> Iterator[RuleFind
         else:
             is_third_party = bool(outcome.effects and context.sources[name].settings.uses)
             fix = "fix its import or import_safety finding, then validate again"
-            yield RuleFinding(
-                name,
-                f"the source could not be loaded, {cost}",
-                fix,
-                place=context.place_of(name),
-                warning=is_third_party,
-            )
+            message = f"the source could not be loaded, {cost}"
+            yield RuleFinding(name, message, fix, place=context.place_of(name), warning=is_third_party)
 
 
 def _contracts(context: ValidationContext) -> Iterator[RuleFinding]:

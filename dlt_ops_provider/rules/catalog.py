@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from dlt_ops_provider.plugins import Registry
-from dlt_ops_provider.plugins.health import PluginStatus, examine
+from dlt_ops_provider.plugins.registry import PluginStatus
 from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.problems import Problem, suggest
 from dlt_ops_provider.rules.spec import RuleSpec
@@ -36,22 +36,22 @@ class Catalog:
 
     @classmethod
     def load(cls, registry: Registry) -> Self:
-        catalog = cls(plugins=examine(registry))
+        catalog = cls(plugins=registry.statuses())
         # Ours go first, so that a clash of ids is blamed on the other plugin.
-        for position, health in sorted(enumerate(catalog.plugins), key=lambda entry: not _is_ours(entry[1])):
-            if health.axis != "validators" or health.state != "ok":
+        for position, status in sorted(enumerate(catalog.plugins), key=lambda entry: not _is_ours(entry[1])):
+            if status.axis != "validators" or status.state != "ok":
                 continue
-            if fault := catalog._add(registry, health.name):
-                assert health.offer
-                owner = health.offer.distribution
-                error = f"validators plugin {health.name!r} of {owner} {fault}; repair or uninstall {owner}"
-                catalog.plugins[position] = replace(health, state="broken", error=error)
+            if fault := catalog._add(registry, status.name):
+                assert status.offer
+                owner = status.offer.distribution
+                error = f"validators plugin {status.name!r} of {owner} {fault}; repair or uninstall {owner}"
+                catalog.plugins[position] = replace(status, state="broken", error=error)
         return catalog
 
     @property
     def faults(self) -> list[PluginStatus]:
         """The plugins that cannot be used, with a collision counted once."""
-        return list({health.error: health for health in self.plugins if health.error}.values())
+        return list({status.error: status for status in self.plugins if status.error}.values())
 
     def states(self, project: Project) -> dict[str, bool]:
         return {name: project.settings.rules.get(name, rule.spec.default_on) for name, rule in self.rules.items()}
@@ -86,5 +86,5 @@ class Catalog:
         return None
 
 
-def _is_ours(health: PluginStatus) -> bool:
-    return bool(health.offer and health.offer.target.startswith(f"{__package__}."))
+def _is_ours(status: PluginStatus) -> bool:
+    return bool(status.offer and status.offer.target.startswith(f"{__package__}."))

@@ -1,9 +1,11 @@
 """Runs every rule that is on. dlt is imported late, so that this process and the sandbox import it in parallel."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Project
@@ -11,13 +13,62 @@ from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.rules.always import always_on
 from dlt_ops_provider.rules.catalog import Catalog
 from dlt_ops_provider.rules.context import ValidationContext
-from dlt_ops_provider.rules.report import Report
 from dlt_ops_provider.rules.sandbox.client import open_sandbox
 from dlt_ops_provider.rules.sandbox.facts import Request
 from dlt_ops_provider.rules.spec import Place, RuleFinding, RuleSpec
 from dlt_ops_provider.rules.toml_lines import key_lines, line_of
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `validate`, as text and as JSON."""
+
+    root: Path
+    sources: Sequence[str]
+    findings: Sequence[RuleFinding]
+
+    @property
+    def errors(self) -> list[RuleFinding]:
+        return [finding for finding in self.findings if not finding.warning]
+
+    @property
+    def warnings(self) -> list[RuleFinding]:
+        return [finding for finding in self.findings if finding.warning]
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [
+            {
+                "rule": finding.rule,
+                "severity": "warning" if finding.warning else "error",
+                "source": finding.source,
+                "file": self._file(finding),
+                "line": finding.place and finding.place.line,
+                "message": finding.message,
+                "fix": finding.fix,
+            }
+            for finding in self.findings
+        ]
+        return {"root": str(self.root), "ok": not self.errors, "sources": list(self.sources), "findings": findings}
+
+    def lines(self) -> Iterator[str]:
+        for heading, findings in (("⚠ {} warning(s):", self.warnings), ("✗ {} error(s):", self.errors)):
+            if findings:
+                yield heading.format(len(findings))
+            for finding in findings:
+                yield f"  [{finding.source or 'project'}] {finding.message}".replace("\n", "\n      ")
+                yield f"      fix: {finding.fix}"
+                line = f":{finding.place.line}" if finding.place and finding.place.line else ""
+                yield f"      rule: {finding.rule}" + (f", at {self._file(finding)}{line}" if finding.place else "")
+        if not self.errors:
+            yield "✓ No errors; --strict fails on warnings" if self.warnings else "✓ All sources validated successfully"
+
+    def _file(self, finding: RuleFinding) -> str | None:
+        if not finding.place:
+            return None
+        file = Path(finding.place.file)
+        return str(file.relative_to(self.root) if file.is_relative_to(self.root) else file)
 
 
 def validate(project: Project, *, strict: bool = False, use_connections: bool = False) -> Report:
@@ -56,7 +107,7 @@ def validate(project: Project, *, strict: bool = False, use_connections: bool = 
 
 
 def _request(context: ValidationContext, use_connections: bool) -> Request:
-    from dlt_ops_provider.rules.staleness import ledger_tasks
+    from dlt_ops_provider.rules.core.destinations import ledger_tasks
 
     predicates = {
         custom.predicate

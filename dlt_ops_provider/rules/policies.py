@@ -1,6 +1,6 @@
 """`[[dlt_ops.policies]]`: what the project asks of its sources. `validate` and preflight both refuse through this."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -15,7 +15,17 @@ if TYPE_CHECKING:
     from dlt_ops_provider.checks.plan import Assertion
     from dlt_ops_provider.contracts.declared import Declared
 
-OF_TABLES = ("columns", "column_descriptions", "primary_key", "checks")
+_OF_SETTINGS = {"owner": "an owner", "description": "a description", "retries": "at least one retry"}
+OF_TABLES = {
+    "columns": ("declared columns", "give it a Pydantic model or a contract"),
+    "column_descriptions": (
+        "column descriptions",
+        "add Field(description=...) in the model, or description in the contract",
+    ),
+    "primary_key": ("a primary key", "set primary_key, or primaryKey in the contract"),
+    "checks": ("checks", "add assertions in config.toml, or rules in the contract"),
+}
+"""What a policy can require of each table: its name in a message, and how to add it."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def violations(project: Project, declared: "Declared", failures: Mapping[int, st
     """What a source lacks of what its policies require."""
     source = declared.source
     for position, policy in policies_of(project, source).items():
-        unmet = [line for name in policy.require for line in _REQUIREMENTS[name](project, declared)]
+        unmet = [line for name in policy.require for line in _unmet(name, project, declared)]
         if position in failures:
             unmet.append(failures[position])
         for line in unmet:
@@ -73,54 +83,23 @@ def violations(project: Project, declared: "Declared", failures: Mapping[int, st
             yield Problem(("dlt_ops", "policies", str(position)), message)
 
 
-Requirement = Callable[[Project, "Declared"], Iterator[str]]
-
-
-def _setting(key: str, words: str) -> Requirement:
-    def unmet(project: Project, declared: "Declared") -> Iterator[str]:
-        value = getattr(declared.source.settings, key)
+def _unmet(requirement: str, project: Project, declared: "Declared") -> Iterator[str]:
+    if requirement in _OF_SETTINGS:
+        value = getattr(declared.source.settings, requirement)
         if not (value.strip() if isinstance(value, str) else value):
-            yield f"{words}; set {key} under [sources.{declared.source.name}.dlt_ops]"
-
-    return unmet
-
-
-def _of_tables(lacks: Callable[["Declared", str, Shape], object], words: str, fix: str) -> Requirement:
-    def unmet(project: Project, declared: "Declared") -> Iterator[str]:
+            yield f"{_OF_SETTINGS[requirement]}; set {requirement} under [sources.{declared.source.name}.dlt_ops]"
+    elif requirement in OF_TABLES:
+        words, fix = OF_TABLES[requirement]
         for name, shape in declared.shapes.items():
-            if shape.loads and (lacking := lacks(declared, name, shape)):
-                which = f" for {', '.join(lacking)}" if isinstance(lacking, list) else ""
+            undescribed = [key for key, column in shape.columns.items() if not (column.description or "").strip()]
+            has = {
+                "columns": bool(shape.columns),
+                "column_descriptions": bool(shape.columns) and not undescribed,
+                "primary_key": bool(shape.key),
+                "checks": any(each.type != "schema" for each in declared.plan.of(name)),
+            }
+            if shape.loads and not has[requirement]:
+                which = f" for {', '.join(undescribed)}" if requirement == "column_descriptions" and undescribed else ""
                 yield f"{words}, and resource {name!r} has none{which}; {fix}"
-
-    return unmet
-
-
-def _undescribed(declared: "Declared", name: str, shape: Shape) -> object:
-    return not shape.columns or [key for key, column in shape.columns.items() if not (column.description or "").strip()]
-
-
-def _alert_sink(project: Project, declared: "Declared") -> Iterator[str]:
-    if not set(project.settings.alert_sinks) - {"logging"}:
+    elif not set(project.settings.alert_sinks) - {"logging"}:
         yield "an alert sink other than the log; add one to alert_sinks under [dlt_ops]"
-
-
-_REQUIREMENTS: dict[str, Requirement] = {
-    "owner": _setting("owner", "an owner"),
-    "description": _setting("description", "a description"),
-    "retries": _setting("retries", "at least one retry"),
-    "alert_sink": _alert_sink,
-    "columns": _of_tables(
-        lambda declared, name, shape: not shape.columns, "declared columns", "give it a Pydantic model or a contract"
-    ),
-    "column_descriptions": _of_tables(
-        _undescribed, "column descriptions", "add Field(description=...) in the model, or description in the contract"
-    ),
-    "primary_key": _of_tables(
-        lambda declared, name, shape: not shape.key, "a primary key", "set primary_key, or primaryKey in the contract"
-    ),
-    "checks": _of_tables(
-        lambda declared, name, shape: all(each.type == "schema" for each in declared.plan.of(name)),
-        "checks",
-        "add assertions in config.toml, or rules in the contract",
-    ),
-}

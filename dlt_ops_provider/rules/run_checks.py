@@ -8,8 +8,8 @@ from dlt_ops_provider.contracts.reflection import shapes_of
 from dlt_ops_provider.destinations.capability import adapter_needs, require_capabilities
 from dlt_ops_provider.errors import ConfigError, PluginError
 from dlt_ops_provider.rules.catalog import Catalog
+from dlt_ops_provider.rules.core.references import backend_problems
 from dlt_ops_provider.rules.policies import run_predicates, violations
-from dlt_ops_provider.rules.references import backend_problems
 from dlt_ops_provider.rules.syntax import uses_checkpoints
 from dlt_ops_provider.sources.context import SourceContext
 
@@ -19,7 +19,7 @@ def enforce(ctx: SourceContext) -> None:
     project, source, registry = ctx.project, ctx.source, ctx.registry
     catalog = Catalog.load(registry)
     if catalog.faults:
-        raise PluginError("\n".join(str(health.error) for health in catalog.faults))
+        raise PluginError("\n".join(str(status.error) for status in catalog.faults))
     if unknown := [*catalog.unknown_switches(project), *catalog.unknown_exemptions(source)]:
         raise ConfigError("\n".join(map(str, unknown)))
     if missing := [*backend_problems(source, registry), *sink_problems(project.settings, registry)]:

@@ -46,12 +46,15 @@ class RuleFinding:
         return cls.from_error(source, replace(problem, path=inner or problem.path), "correct it", key=problem.path)
 
 
+RuleFunction = Callable[["ValidationContext"], Iterable[RuleFinding]]
+
+
 @dataclass(frozen=True)
 class RuleSpec:
     """A rule. A `dlt_ops.validators` entry point is a function without arguments that returns these."""
 
     id: str
-    check: "Callable[[ValidationContext], Iterable[RuleFinding]]"
+    check: RuleFunction
     _: KW_ONLY
     default_on: bool = True
     needs_import: bool = False

@@ -30,7 +30,7 @@ def failing(columns, *batches):
     assert not planned.problems
     engine, found, offset = Engine("orders", planned.resources["orders"]), [], 0
     for batch in batches:
-        found += [offset + position for position in engine.settle(engine.examine(batch, batch, {}), {})]
+        found += [offset + position for position in engine.record(engine.examine(batch, batch, {}), {})]
         offset += len(batch)
     return sorted(found)
 

@@ -89,7 +89,7 @@ def test_each_rule_counts_the_rows_that_break_it(shop, rule, values, failed, out
     shop.source(config=KEY)
     contract(shop, f"name: v, {rule}")
     engine, batch = Engine("orders", declared(shop).plan.of("orders")), Batch([{"v": value} for value in values])
-    engine.settle(engine.examine(batch, batch, {}), {})
+    engine.record(engine.examine(batch, batch, {}), {})
     findings = list(engine.findings(Load(len(values))))
     assert (sum(each.rows_failed for each in findings), {each.outcome for each in findings}) == (failed, {outcome})
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 
 from dlt_ops_provider.project import Project
-from dlt_ops_provider.rules import staleness
+from dlt_ops_provider.rules.core import destinations
 from dlt_ops_provider.rules.engine import validate
 from dlt_ops_provider.testing.projects import ORDER_MODEL
 from tests.harness.specimens import Specimen as S
@@ -72,7 +72,7 @@ def test_each_source_is_judged_by_its_own_ledger(tmp_path):
 
 
 def test_a_destination_that_never_answers_is_tried_once_for_all_its_sources(tmp_path, monkeypatch):
-    monkeypatch.setattr(staleness, "LEDGER_SECONDS", 5)
+    monkeypatch.setattr(destinations, "LEDGER_SECONDS", 5)
     specimens = {f"s{n}": S(config=f'destination = "postgres"\ndataset = "d{n}"') for n in range(100)}
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"postgresql://loader:password@127.0.0.1:{server.getsockname()[1]}/warehouse?connect_timeout=3600"

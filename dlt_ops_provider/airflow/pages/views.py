@@ -1,4 +1,4 @@
-"""Each page as text, from what it is given. Who may see it is the app's business."""
+"""Renders each page as HTML. Access control is in `app`."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

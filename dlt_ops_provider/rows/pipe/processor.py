@@ -167,7 +167,7 @@ class BatchProcessor:
         discarded -= verdict.mismatches.keys()
         routes = self._routes(parts, verdict.batch)
         known = self.quarantine.find(filtered.given, self.mode)
-        rejections = self.engine.settle(verdict, self.quarantine.duplicates(known, routes))
+        rejections = self.engine.record(verdict, self.quarantine.duplicates(known, routes))
         rejections = {at: reasons for at, reasons in rejections.items() if at not in discarded}
         keep = np.ones(len(filtered.given), bool)
         keep[[*rejections, *discarded]] = False

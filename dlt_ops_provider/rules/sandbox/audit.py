@@ -43,7 +43,7 @@ class BlockedError(RuntimeError):
 
 
 class ImportAuditHook:
-    """Does nothing outside `importing` and `offline`."""
+    """Stays installed for good, but blocks something only inside `importing` or `offline`."""
 
     def __init__(self, root: Path, *, enabled: bool) -> None:
         self._root = root
@@ -117,7 +117,7 @@ def _action(event: str, arguments: tuple[Any, ...]) -> str | None:
 
 
 def _is_housekeeping(stack: list[Any]) -> bool:
-    """Whether the code at work, innermost first, is a library's own import or a probe of the standard library's."""
+    """Whether the effect comes from a library's own import, or from the standard library probing the machine."""
     for code in stack:
         if code.co_filename in _PROBES or code.co_name == "_get_default_tempdir":
             return True

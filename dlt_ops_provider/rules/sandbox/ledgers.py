@@ -1,4 +1,4 @@
-"""A worker's task on a destination: when did each source last run? dlt takes longer to open one than to query it."""
+"""Reads when each source last ran. dlt takes longer to open a destination than to query it, so each opens once."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta

@@ -51,17 +51,15 @@ def visit_source(ctx: SandboxContext, guard: ImportAuditHook) -> Iterator[Outcom
     """Import a source's module under the guard, then call its function and describe what it returns."""
     project = ctx.project
     with _visiting(ctx) as outcome:
-        if ctx.source.settings.uses or any(module.name == ctx.name for module in project.modules):
-            with guard.importing(outcome.effects):
-                outcome.arguments = list(arguments_of(with_placeholders(ctx.function, ctx.overrides, ctx.placeholders)))
+        with guard.importing(outcome.effects):
+            outcome.arguments = list(arguments_of(with_placeholders(ctx.function, ctx.overrides, ctx.placeholders)))
         if not outcome.effects:
             with guard.offline(lambda: ctx.placeholders):
                 source = ctx.describe_source()
             if ctx.placeholders and not source.resources:
                 raise SourceError("it has no resources")  # as when it reflects a placeholder database
-            if outcome.arguments is not None:
-                for resource in source.resources.values():
-                    outcome.arguments += [resource.name, *open_arguments(resource)]
+            for resource in source.resources.values():
+                outcome.arguments += [resource.name, *open_arguments(resource)]
             homes = [(str(module.file), module.line) for module in project.modules if module.name == ctx.name]
             outcome.facts = describe(source, project.root, innermost(project.root, homes))
             outcome.predicate_failures = _ask_policies(ctx, outcome.facts, guard, outcome)

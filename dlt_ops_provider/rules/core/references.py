@@ -1,17 +1,15 @@
-"""Rules on the plugins and destinations that config names. Preflight makes the same calls."""
+"""Rules on the secrets and alert sinks that config names. Preflight makes the same calls."""
 
 from collections.abc import Iterator
 
 from dlt_ops_provider.alerts.dispatch import sink_problems
-from dlt_ops_provider.destinations.capability import adapter_needs, require_capabilities
-from dlt_ops_provider.errors import DltOpsError, PluginError
+from dlt_ops_provider.errors import PluginError
 from dlt_ops_provider.plugins import Registry
 from dlt_ops_provider.project import Source
 from dlt_ops_provider.project.problems import Problem, suggest
-from dlt_ops_provider.rules.always import config_findings
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.spec import RuleFinding
-from dlt_ops_provider.rules.syntax import mentions, uses_checkpoints
+from dlt_ops_provider.rules.syntax import mentions
 from dlt_ops_provider.sources.secrets import destination_secrets, source_secrets
 
 
@@ -70,30 +68,3 @@ def alert_sink_registered(context: ValidationContext) -> Iterator[RuleFinding]:
         tables = [("dlt_ops", "alert_sink", name) for name in settings.alert_sink if f"alert_sink.{name}" in problem]
         key = tables[-1] if tables else ("dlt_ops", "alert_sinks")
         yield RuleFinding.from_error(None, problem, "correct the sink's options", key=key)
-
-
-def destination_capability(context: ValidationContext) -> Iterator[RuleFinding]:
-    """Each source has a destination that dlt knows and that can do what the source asks of it."""
-    yield from config_findings(context, "destination_capability")
-    project, built = context.project, context.built
-    for name, source in context.sources.items():
-        if not source.destination:
-            continue
-        own = source.settings.destination
-        key = ("sources", name, "dlt_ops", "destination") if own else ("dlt_ops", "default_destination")
-        idle = {each.name for each in built[name].resources if not each.runs} if name in built else set()
-        needs = adapter_needs(
-            (resource for resource in context.plans[name].quarantining if resource not in idle),
-            required=project.settings.require_destination_adapter,
-            checkpoints=uses_checkpoints(project, name),
-            history=bool(set(context.plans[name].needing_history) - idle),
-            after_load=bool(context.plans[name].after_load.keys() - idle),
-        )
-        fix = "choose a destination that has an adapter, or install one for this"
-        try:
-            if notice := require_capabilities(source.destination, context.registry, needs):
-                message = f"destination {source.destination!r} runs as {notice}"
-                yield RuleFinding(name, message, fix, key=key, warning=True)
-        except DltOpsError as error:
-            # The features in use are listed with semicolons, and none of them is the fix.
-            yield RuleFinding.from_error(name, str(error).replace("; ", ", ") if needs else error, fix, key=key)

@@ -1,7 +1,9 @@
 """Rules on `[sources.<X>.dlt_ops.assertions]`."""
 
+import re
 from collections.abc import Iterator
 
+from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.project.problems import Problem, suggest
 from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.sandbox.facts import Fields
@@ -13,8 +15,10 @@ def assertion_config_valid(context: ValidationContext) -> Iterator[RuleFinding]:
     """Assertions are well formed, and name real resources and types."""
     built = context.built
     for name, plan in context.plans.items():
-        unknown = plan.unknown_resources([each.name for each in built[name].resources]) if name in built else []
-        yield from (RuleFinding.from_problem(name, problem) for problem in (*plan.problems, *unknown))
+        problems = list(plan.problems)
+        if name in built:
+            problems += plan.unknown_resources([each.name for each in built[name].resources])
+        yield from (RuleFinding.from_problem(name, problem) for problem in problems)
 
 
 def assertion_columns_exist(context: ValidationContext) -> Iterator[RuleFinding]:
@@ -36,12 +40,6 @@ def assertion_columns_exist(context: ValidationContext) -> Iterator[RuleFinding]
 
 
 def _has(fields: Fields, path: str) -> bool:
-    """Follow a path as a check follows it through a row: by `.` or `__`, with names as given or as dlt has them."""
-    for field, inner in fields.items():
-        for name in (field, plain(field)):
-            if path in (name, f"{name}.value", f"{name}__value"):  # as dlt names the elements of a list
-                return True
-            for prefix in (f"{name}.", f"{name}__"):
-                if path.startswith(prefix) and (inner is None or _has(inner, path.removeprefix(prefix))):
-                    return True
-    return False
+    """Whether a check would find the path in a row with these fields. dlt names a list's elements `value`."""
+    row = Batch([fields])
+    return row.has(path) or row.has(re.sub(r"(\.|__)value$", "", path))

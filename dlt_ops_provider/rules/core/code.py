@@ -1,4 +1,4 @@
-"""Rules that tie files, names and config sections together."""
+"""Rules on the project's code: it is safe to import, and its files and names match the config's sections."""
 
 import ast
 from collections import Counter
@@ -12,8 +12,32 @@ from dlt_ops_provider.rules.context import ValidationContext
 from dlt_ops_provider.rules.spec import Place, RuleFinding
 from dlt_ops_provider.rules.syntax import decorated
 
+_MOVE_IT = "move it inside a function, so that it happens only when the source runs"
 # What dlt itself reads under [sources]: its steps, shared credentials, and the sources that it ships.
 _DLT_SECTIONS = {"data_writer", "extract", "normalize", "load", "credentials", "filesystem", "rest_api", "sql_database"}
+
+
+def import_safety(context: ValidationContext) -> Iterator[RuleFinding]:
+    """Importing a source uses no network, writes no file, starts no process and builds no pipeline."""
+    for name, outcome in context.inspection.sources.items():
+        for effect in outcome.effects:
+            place = effect.place or context.place_of(name)
+            yield RuleFinding(name, f"importing the source {effect.action}", _MOVE_IT, place=place)
+
+
+def assertion_predicate_resolvable(context: ValidationContext) -> Iterator[RuleFinding]:
+    """Each custom predicate is a callable in a module that is safe to import."""
+    for name, plan in context.plans.items():
+        for assertion, custom in plan.predicates:
+            if not (outcome := context.inspection.predicates.get(custom.predicate)):
+                continue
+            key, label = (*assertion.path, "predicate"), ".".join(assertion.path[3:])
+            for effect in outcome.effects:
+                message = f"{label}: importing {custom.predicate} {effect.action}"
+                yield RuleFinding(name, message, _MOVE_IT, place=effect.place, key=key)
+            if outcome.error and not outcome.effects:
+                fix = "name a function as module:function, from the project's root"
+                yield RuleFinding.from_error(name, f"{label}: {outcome.error}", fix, place=outcome.place, key=key)
 
 
 def config_section_required(context: ValidationContext) -> Iterator[RuleFinding]:

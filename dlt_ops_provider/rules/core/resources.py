@@ -1,6 +1,8 @@
-"""Rules on a resource's model and schema contract."""
+"""Rules on a resource's model, schema contract and cursor."""
 
 from collections.abc import Iterator
+
+from dlt.common.normalizers.naming.snake_case import NamingConvention
 
 from dlt_ops_provider.dlt_bridge.resources import EVOLVING, FROZEN
 from dlt_ops_provider.project import Source
@@ -97,3 +99,29 @@ def _declares_contract(context: ValidationContext, resource: ResourceFacts) -> b
         function.decorator_list[0].lineno == resource.place.line and keyword(decorator, "schema_contract")
         for function, decorator in decorated(context.tree(resource.place.file), "resource", "transformer")
     )
+
+
+def cursor_not_load_timestamp(context: ValidationContext) -> Iterator[RuleFinding]:
+    """No cursor follows `load_timestamp_column`."""
+    stamp, normalize = context.project.settings.load_timestamp_column, NamingConvention().normalize_path
+    for source, resource in context.resources():
+        if stamp and resource.cursor and normalize(resource.cursor.removeprefix("$.")) == normalize(stamp):
+            yield RuleFinding(
+                source.name,
+                f"resource {resource.name!r} has its cursor on {stamp!r}, the load_timestamp_column, which moves with "
+                "every run and so would skip updates",
+                "use a time that the source itself keeps, such as updated_at",
+                place=resource.place,
+            )
+
+
+def incremental_cursor_required(context: ValidationContext) -> Iterator[RuleFinding]:
+    """Each resource of a scheduled source has a cursor, or is fed by one that has."""
+    for source, resource in context.resources():
+        if source.settings.cron and resource.loads and not resource.incremental:
+            yield RuleFinding(
+                source.name,
+                f"resource {resource.name!r} has no cursor, so each {source.settings.schedule} run reads everything",
+                f"add dlt.sources.incremental(...), or a reason in [sources.{source.name}.dlt_ops.rule_exemptions]",
+                place=resource.place,
+            )
