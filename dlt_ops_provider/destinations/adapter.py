@@ -1,7 +1,7 @@
 """The base of every adapter: what a destination can do, its lock, and what it tells of its tables and loads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from datetime import timedelta
 from functools import partial
@@ -17,12 +17,13 @@ from dlt.destinations.sql_client import SqlClientBase
 from dlt.extract import DltSource
 from sqlglot import exp
 
-from dlt_ops_provider.destinations.locks.lease import Lease, LeaseRecord, lease_seconds
+from dlt_ops_provider.destinations.locks.lease import Lease, LeaseRecord, lease_seconds, wait_for
 from dlt_ops_provider.destinations.locks.lease_row import LeaseRow
 from dlt_ops_provider.destinations.sql import Node, select
 from dlt_ops_provider.destinations.statements import SqlDataset
 from dlt_ops_provider.dlt_bridge import alchemy
-from dlt_ops_provider.dlt_bridge.clients import one_transaction, twin_of, update_tables
+from dlt_ops_provider.dlt_bridge.clients import twin_of, update_tables
+from dlt_ops_provider.errors import DestinationBusyError
 from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.own import RETIRED, TABLES
 
@@ -87,10 +88,27 @@ class DestinationAdapter(SqlDataset):
     def _leased(self, name: str) -> Iterator[None]:
         with self.lease_record(name) as record:
             lease = Lease(name, record, self._lease_seconds)
-            with lease.acquired(self.lock_timeout, partial(self.has_stragglers, name)), ExitStack() as stack:
+            with lease.acquired(self.lock_timeout, partial(self.has_stragglers, name)):
                 self.leases.append(lease)
-                stack.callback(self.leases.remove, lease)
-                yield
+                try:
+                    yield
+                finally:
+                    self.leases.remove(lease)
+
+    def retry_while_busy(self, name: str, action: Callable[[], object], longest_pause: float) -> None:
+        """For work that the holder of the lock `name` may be doing too: `action` starts again, and does not queue."""
+
+        def is_done() -> bool:
+            with suppress(DestinationBusyError):
+                action()
+                return True
+            return False
+
+        timeout, self.lock_timeout = self.lock_timeout, timedelta(0)
+        try:
+            wait_for(is_done, name, timeout, longest_pause)
+        finally:
+            self.lock_timeout = timeout
 
     @contextmanager
     def lease_record(self, name: str) -> Iterator[LeaseRecord]:
@@ -115,21 +133,25 @@ class DestinationAdapter(SqlDataset):
         return super().execute(statement, *parameters)
 
     def atomically(self, statements: Sequence[str]) -> None:
+        """Run statements without parameters as one transaction."""
         for lease in self.leases:
             lease.confirm()
-        super().atomically(statements)
+        with self.client.sql_client.begin_transaction():
+            for statement in statements:
+                super().execute(statement)
+            self.before_commit()
 
     def before_commit(self) -> None:
+        """Called last in a transaction. Raise if it must not commit."""
         for lease in self.leases:
             lease.require_current()
 
     @contextmanager
     def transaction(self, migration: "Migration | None" = None, load: "Load | None" = None) -> Iterator["Transaction"]:
         """All that is written in the block commits at its end, or not at all. The caller holds the source's lock."""
-        with self.new_transaction(migration, load).begin() as transaction:
-            self._transaction = transaction
+        with self.new_transaction(migration, load).begin() as self._transaction:
             try:
-                yield transaction
+                yield self._transaction
             finally:
                 self._transaction = None
 
@@ -149,16 +171,6 @@ class DestinationAdapter(SqlDataset):
             self._transaction.insert(table, rows)
         else:
             super().insert(table, rows)
-
-    @contextmanager
-    def enclosing_transaction(self) -> Iterator[None]:
-        """The database's own transaction around a whole load, where it `loads_in_transaction`."""
-        if not self.loads_in_transaction:
-            yield
-            return
-        with one_transaction(self.client.sql_client):
-            yield
-            self.before_commit()
 
     def first_load_lock(self, tables: Sequence[str]) -> AbstractContextManager[object]:
         """Held from before a source looks whether these tables are another's, until its rows in them commit."""
@@ -261,9 +273,8 @@ class DestinationAdapter(SqlDataset):
         sql = self.sql
         load_id = sql.own("load_id", "l")
         is_ours = sql.equal({"pipeline_name": pipeline_name}, "s"), sql.equal({"status": 0}, "l")
-        query = select(
-            [exp.alias_(exp.Max(this=load_id), "latest")], sql.own_table("_dlt_pipeline_state", "s"), *is_ours
-        )
+        latest = exp.alias_(exp.Max(this=load_id), "latest")
+        query = select([latest], sql.own_table("_dlt_pipeline_state", "s"), *is_ours)
         query = query.join(sql.own_table("_dlt_loads", "l"), on=load_id.eq(sql.own("_dlt_load_id", "s")))
         with suppress(DestinationUndefinedEntity):
             return next((found for (found,) in self.run(query)), None)

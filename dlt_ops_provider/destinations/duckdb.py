@@ -13,11 +13,8 @@ from dlt.common.schema.typing import TTableSchemaColumns
 from dlt.destinations.exceptions import DatabaseException, DestinationConnectionError
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.schema.live import (
-    from_information_schema,
-    names_in_information_schema,
-    views_reading,
-)
+from dlt_ops_provider.destinations.locks.lease import poll
+from dlt_ops_provider.destinations.schema import live
 from dlt_ops_provider.errors import DestinationBusyError, SchemaError
 from dlt_ops_provider.tables.changes import Change
 
@@ -80,14 +77,14 @@ class DuckDBAdapter(DuckDBDialect):
             self.execute("SET GLOBAL write_buffer_row_group_count = 1")
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
-        return from_information_schema(self, tables)
+        return live.columns(self, tables)
 
     def table_names(self) -> set[str]:
-        return names_in_information_schema(self)
+        return live.table_names(self)
 
     def views_on(self, table: str, column: str | None = None) -> list[str]:
         query = "SELECT schema_name, view_name, sql FROM duckdb_views() WHERE NOT internal"
-        return views_reading(self.execute(query), self.client.sql_client.dataset_name, table, "duckdb")
+        return live.views_reading(self.execute(query), self.client.sql_client.dataset_name, table, "duckdb")
 
     def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
         query = "SELECT index_name FROM duckdb_indexes() WHERE schema_name = %s AND table_name = %s"
@@ -106,20 +103,15 @@ class DuckDBAdapter(DuckDBDialect):
 
     @contextmanager
     def connect(self) -> Iterator[None]:
-        deadline = time.monotonic() + self.lock_timeout.total_seconds()
-        waiting = False
-        while not self._open():
-            if time.monotonic() >= deadline:
+        seconds = self.lock_timeout.total_seconds()
+        if not self._open():
+            if seconds:
+                log.warning("Waiting up to %g s for another process to close %s", seconds, self.file)
+            if not poll(self._open, time.monotonic() + seconds, 0.1):
                 raise DestinationBusyError(
-                    f"another process held {self.file} for more than {self.lock_timeout.total_seconds():g} s; "
+                    f"another process held {self.file} for more than {seconds:g} s; "
                     "close it there, or raise lock_timeout under [dlt_ops]"
                 )
-            if not waiting:
-                log.warning(
-                    "Waiting up to %g s for another process to close %s", self.lock_timeout.total_seconds(), self.file
-                )
-            waiting = True
-            time.sleep(0.1)
         try:
             yield
         finally:

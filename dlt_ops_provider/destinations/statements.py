@@ -46,16 +46,6 @@ class SqlDataset:
         """A statement without parameters, as the driver must be given it."""
         return statement
 
-    def atomically(self, statements: Sequence[str]) -> None:
-        """Run statements without parameters as one transaction."""
-        with self.client.sql_client.begin_transaction():
-            for statement in statements:
-                SqlDataset.execute(self, statement)
-            self.before_commit()
-
-    def before_commit(self) -> None:
-        """Called last in a transaction. Raise if it must not commit."""
-
     def read(self, query: str) -> Sequence[Sequence[Any]]:
         """The first two rows of a user's SELECT, sent as it is written. Its bare table names resolve in the dataset."""
         with self.read_only(), self._cursor(self.escaped(query)) as cursor:

@@ -112,12 +112,6 @@ def add_columns_as_nullable(client: Any) -> None:
     client._get_table_update_sql = lenient
 
 
-def skip_empty_truncates(sql_client: Any) -> None:
-    """dlt's BigQuery client sends a script to truncate no table at all."""
-    truncate = sql_client.truncate_tables_if_exist
-    sql_client.truncate_tables_if_exist = lambda *tables: truncate(*tables) if tables else None
-
-
 def around_connecting(sql_client: Any, opened: Callable[[Any], None]) -> None:
     """Call `opened` with each native connection. If it raises, the connection is closed."""
     open_connection = sql_client.open_connection
@@ -144,3 +138,17 @@ def around_new_clients(destination: Any, made: Callable[[Any], None], connected:
         return new
 
     destination.client = client
+
+
+def around_resets(sql_client: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Have `wrapper(reset)` make each DISCARD ALL of dlt's Postgres client, which starts each connection with one."""
+    sql_client._reset_connection = partial(wrapper, sql_client._reset_connection)
+
+
+@contextmanager
+def as_database_errors(sql_client: Any) -> Iterator[None]:
+    """For work on the driver's own cursor. Unsorted, a row that Postgres refuses would pass for a lost connection."""
+    try:
+        yield
+    except Exception as error:
+        raise sql_client._make_database_exception(error) from None

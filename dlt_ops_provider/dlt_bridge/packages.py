@@ -1,7 +1,7 @@
 """dlt's load packages, which we fill ourselves: its normalizer never runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,9 @@ def extracted_state(pipeline: dlt.Pipeline, load_id: str) -> dict[str, Any]:
     return dict(pipeline._get_normalize_storage().extracted_packages.get_load_package_state(load_id))
 
 
-@contextmanager
-def capabilities_of(pipeline: dlt.Pipeline) -> Iterator[Any]:
+def capabilities_of(pipeline: dlt.Pipeline) -> AbstractContextManager[Any]:
     """Make the destination's capabilities current, with the file formats that its staging allows."""
-    with pipeline._maybe_destination_capabilities() as capabilities:
-        yield capabilities
+    return pipeline._maybe_destination_capabilities()
 
 
 @contextmanager

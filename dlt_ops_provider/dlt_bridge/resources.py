@@ -106,8 +106,7 @@ def open_arguments(resource: DltResource) -> list[str]:
 
 def reads_database(resource: DltResource) -> bool:
     """Whether its rows come from dlt's own query of a table."""
-    function = inspect.unwrap(resource._pipe.gen) if callable(resource._pipe.gen) else resource._pipe.gen
-    code = getattr(function, "__code__", None) or getattr(function, "gi_code", None)
+    code = code_of(function_of(resource))
     return bool(code and Path(code.co_filename).match("dlt/sources/sql_database/*.py"))
 
 

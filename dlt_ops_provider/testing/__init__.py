@@ -22,11 +22,11 @@ _MODULES = {
     "suite": ["AdapterSuite"],
     "warehouses": ["DuckDB", "Warehouse"],
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = ["GateResult", "HeldRow", "run_gate"]  # what `import *` can give without the extra
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

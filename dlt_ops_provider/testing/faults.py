@@ -8,15 +8,14 @@ from unittest.mock import patch
 from dlt.load import Load
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.bigquery import BigQueryAdapter
 from dlt_ops_provider.destinations.lake.commit import Commit
+from dlt_ops_provider.destinations.postgres import PostgresAdapter
 
 
 @contextmanager
 def dying_before_commit() -> Iterator[None]:
     """A load does all of its work, and dies in the place of its COMMIT, or of the write of a lake's head."""
-    from dlt_ops_provider.destinations.bigquery import BigQueryAdapter
-    from dlt_ops_provider.destinations.postgres import PostgresAdapter
-
     death: Any = RuntimeError("died before the commit")
     with (
         patch.object(DestinationAdapter, "before_commit", side_effect=death),

@@ -10,7 +10,7 @@ import pytest
 import sqlglot
 from sqlglot import exp
 
-from dlt_ops_provider.destinations.bigquery.types import TypeMapper
+from dlt_ops_provider.destinations.bigquery.adapter import TypeMapper
 from dlt_ops_provider.errors import AssertionFailedError, DestinationCapabilityError, SchemaError
 from dlt_ops_provider.stages.preflight import preflight
 from dlt_ops_provider.testing.projects import Workshop

@@ -84,8 +84,7 @@ class Merge:
         elif mode.merge_key:
             scope = self._has_staged(mode.merge_key, self._sql.column(WHOLE_SCOPE, "s"))
             if mode.key and self._loads[0].extract_range.window:  # a row that a later run has read stays
-                loaded_by = coalesce(self._sql.own("_dlt_load_id", "t"), self._sql.value(""))
-                scope = all_of(scope, loaded_by <= self._sql.value(self._load.id))
+                scope = all_of(scope, self._table.load_id() <= self._sql.value(self._load.id))
         return all_of(scope, not_(self._has_staged(identity)) if identity else None)
 
     def _is_landing(self) -> Node:
@@ -130,9 +129,8 @@ class Merge:
         """scd2: rows are retired, not deleted. Children are shared by all rows with one id, and stay."""
         table, sql, mode = self._table, self._sql, self._mode
         valid_from, valid_to = (name or "" for name in utils.get_validity_column_names(table.root))
-        boundary = sql.value(
-            ensure_datetime_in_tz(table.root.get("x-boundary-timestamp") or self._load.created_at, UTC)
-        )
+        moment = table.root.get("x-boundary-timestamp") or self._load.created_at
+        boundary = sql.value(ensure_datetime_in_tz(moment, UTC))
         version = [mode.row_version or ""]
         retired = [self._is_gone(version)]
         if mode.key and mode.dedup_sort:  # an older version is skipped, and retires nothing
@@ -164,9 +162,6 @@ class Merge:
     def _destination_scope(self) -> Node:
         """The user's own condition. Where it names the table only to qualify columns, those are the row's."""
         scope, table = self._table.root["x-merge-destination-scope"], self._table
-        name = (
-            alias_name("t")
-            if scope.count("{table}") == scope.count("{table}.")
-            else table.adapter.stored_table(table.root["name"])
-        )
+        only_qualifies = scope.count("{table}") == scope.count("{table}.")
+        name = alias_name("t") if only_qualifies else table.adapter.stored_table(table.root["name"])
         return verbatim(f"({scope.format(table=name, staging_table=self._sql.text(table.staged[table.root['name']]))})")

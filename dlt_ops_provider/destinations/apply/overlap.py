@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import UTC, date, datetime
-from typing import Any
 from zoneinfo import ZoneInfo
 
 from dlt.common.schema.typing import TTableSchema
@@ -51,21 +50,14 @@ def _is_loaded(
     if not (columns := adapter.live_columns([load.table]).get(load.table)):
         return False
     found = {name.lower(): column for name, column in columns.items()}.get((load.cursor or "").lower())
-    if extract_range.cursor_is_parents or not (
-        load.cursor and found
-    ):  # so go by what the cursor and windows have covered
-        others = [
-            (each.window.start, each.window.end) for each in covered if each.window and each.table in (None, load.table)
-        ]
-        others.append((extract_range.first or window.start, window.end))
+    if extract_range.cursor_is_parents or not (load.cursor and found):
+        # So go by what the cursor and windows have covered.
+        windows = [each.window for each in covered if each.window and each.table in (None, load.table)]
+        others = [(extract_range.first or window.start, window.end), *((each.start, each.end) for each in windows)]
         return any(start < window.end and window.start < end and start < end for start, end in others)
     moment = datetime.now(UTC)
-    samples: dict[Any, Any] = {
-        "timestamp": moment,
-        "date": date.min,
-        "text": extract_range.text_sample or moment.isoformat(),
-    }
-    sample = samples.get(found.get("data_type"), 0.0)
+    text = extract_range.text_sample or moment.isoformat()
+    sample = {"timestamp": moment, "date": date.min, "text": text}.get(found.get("data_type") or "", 0.0)
     low, high = (Clock(zone, extract_range.unit).like(sample, instant) for instant in (window.start, window.end))
     cursor = f"t.{adapter.quote(load.cursor)}"
     query = f"SELECT 1 FROM {adapter.stored_table(load.table)} AS t WHERE {cursor} >= %s AND {cursor} < %s LIMIT 1"

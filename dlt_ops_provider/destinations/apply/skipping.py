@@ -104,7 +104,7 @@ class Skipping:
         elif bounds.window:
             conditions.append(self._may_be_later_than_window(load))
         elif load.rejected_by:
-            is_later = self._load_id() > self._sql.value(load.rejected_by)
+            is_later = self._table.load_id() > self._sql.value(load.rejected_by)
             conditions.append(all_of(is_later, not_(self._loaded_by(self._covered))))
         if load.revisited:
             conditions.append(self._is_from_later_file(load))
@@ -158,13 +158,10 @@ class Skipping:
     def _was_read_later(self) -> Node:
         """Whether the table's row was read from the source after the staged one, by a run that overtook a window."""
         is_replayed = self._loaded_by([each for each in self._covered if not each.window])
-        return all_of(self._load_id() > self._sql.own("_dlt_load_id", "s"), not_(is_replayed))
-
-    def _load_id(self) -> Node:
-        return coalesce(self._sql.own("_dlt_load_id", "t"), self._sql.value(""))
+        return all_of(self._table.load_id() > self._sql.own("_dlt_load_id", "s"), not_(is_replayed))
 
     def _loaded_by(self, loads: Sequence[BackfillOrReplay]) -> Node:
-        return self._sql.among(self._load_id(), sorted({each.load_id for each in loads}))
+        return self._sql.among(self._table.load_id(), sorted({each.load_id for each in loads}))
 
     def _is_ours(self) -> Node:
         """Rows that another source has appended are other rows. Those of no known load may well be ours."""
@@ -172,7 +169,7 @@ class Skipping:
         if self._mode.deletes != "nothing":
             return exp.true()
         is_others = not_(sql.among(sql.own("schema_name"), own_schemas(self._schema_name, self._table.root)))
-        return not_(is_in(self._load_id(), select([sql.own("load_id")], sql.own_table("_dlt_loads"), is_others)))
+        return not_(is_in(self._table.load_id(), select([sql.own("load_id")], sql.own_table("_dlt_loads"), is_others)))
 
 
 def is_active(table: StagedTable) -> Node:

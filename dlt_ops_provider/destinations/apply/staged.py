@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.sql import Node, aliased, is_in, is_null, select, update
+from dlt_ops_provider.destinations.sql import Node, aliased, coalesce, is_in, is_null, select, update
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.write_mode import WriteMode
 
@@ -50,6 +50,10 @@ class StagedTable:
 
     def number(self) -> Node:
         return self.adapter.sql.column(ROW, "s")
+
+    def load_id(self) -> Node:
+        """That of the table's row, and empty where it has none."""
+        return coalesce(self.adapter.sql.own("_dlt_load_id", "t"), self.adapter.sql.value(""))
 
     def is_not_skipped(self) -> Node:
         return is_null(self.adapter.sql.column(SKIPPED, "s"))

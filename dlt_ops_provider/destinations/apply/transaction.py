@@ -4,7 +4,7 @@ import base64
 import time
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,7 @@ from dlt_ops_provider.destinations.schema.additions import list_additions
 from dlt_ops_provider.destinations.schema.migration import Migration
 from dlt_ops_provider.destinations.sql import Node, aliased, insert, select, storable, target_of
 from dlt_ops_provider.destinations.statements import SqlDataset
+from dlt_ops_provider.dlt_bridge.clients import one_transaction
 from dlt_ops_provider.dlt_bridge.schema import bump_version
 from dlt_ops_provider.errors import DestinationCapabilityError, RowCountError
 
@@ -71,12 +72,16 @@ class Transaction:
     def begin(self) -> Iterator[Self]:
         if self.migration:
             self.migration.verify()
-        with self._until_commit, self.adapter.enclosing_transaction(), self.staging.opened():
-            yield self
-            self.staging.wait()
-            self.commit()
-            if self._additions:
-                self.staging.drop_too(self._additions)
+        adapter, is_enclosed = self.adapter, self.adapter.loads_in_transaction
+        with self._until_commit, one_transaction(adapter.client.sql_client) if is_enclosed else nullcontext():
+            with self.staging.opened():
+                yield self
+                self.staging.wait()
+                self.commit()
+                if self._additions:
+                    self.staging.drop_too(self._additions)
+            if is_enclosed:
+                adapter.before_commit()
 
     def claim(self, tables: Sequence[str]) -> None:
         """Keep other sources from loading these tables for their first time, until this has committed."""
@@ -143,13 +148,13 @@ class Transaction:
             "version_hash": schema.stored_version_hash,
             "schema": text,
         }
-        self.insert("_dlt_version", [row])
+        self.add_record("_dlt_version", row, schema)
 
     def record_load(self, schema: Schema, state: Mapping[str, Any] | None) -> None:
         """Store the schema, the pipeline's state if the load has one, and the load's row in `_dlt_loads`."""
         self.store_schema(schema)
         if state:
-            self.insert("_dlt_pipeline_state", [{**state, "_dlt_load_id": self.load.id, "_dlt_id": uniq_id_base64(10)}])
+            self.add_record("_dlt_pipeline_state", state, schema)
         row = {
             "load_id": self.load.id,
             "schema_name": schema.name,
@@ -157,7 +162,13 @@ class Transaction:
             "inserted_at": datetime.now(UTC),
             "schema_version_hash": schema.version_hash,
         }
-        self.insert("_dlt_loads", [row])
+        self.add_record("_dlt_loads", row, schema)
+
+    def add_record(self, table: str, row: Mapping[str, Any], schema: Schema) -> None:
+        """A row of one of dlt's own tables."""
+        if table == "_dlt_pipeline_state":
+            row = {**row, "_dlt_load_id": self.load.id, "_dlt_id": uniq_id_base64(10)}
+        self.insert(table, [row])
 
     def commit(self) -> None:
         adapter = self.adapter

@@ -25,9 +25,8 @@ def is_unchanged(adapter: DestinationAdapter, schema: Schema, load: TableLoad, f
     is_merge = mode.deletes == "versions" and not (mode.hard_delete or extract_range.window or extract_range.is_replay)
     if not (load.mirrors or (is_merge and load.reads_again and load.rows)) or load.rows > _MOST_ROWS:
         return False
-    if len(utils.get_nested_tables(schema.tables, load.table)) > 1 or any(
-        "x-nested-type" in c for c in table["columns"].values()
-    ):
+    has_structs = any("x-nested-type" in column for column in table["columns"].values())
+    if has_structs or len(utils.get_nested_tables(schema.tables, load.table)) > 1:
         return False
     rows = pa.concat_tables(map(pq.read_table, files))
     names = [name for name in rows.column_names if name.lower() not in ("_dlt_id", "_dlt_load_id")]

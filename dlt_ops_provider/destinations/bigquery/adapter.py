@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from dlt.common.destination import DestinationCapabilitiesContext
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.schema.typing import TColumnSchema, TTableSchema, TTableSchemaColumns
+from dlt.destinations.impl.bigquery.factory import BigQueryTypeMapper
 from dlt.destinations.job_client_impl import SqlJobClientBase
 from dlt.extract import DltSource
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter, without_unsure_types
 from dlt_ops_provider.destinations.bigquery.prefetch import Prefetched
-from dlt_ops_provider.destinations.bigquery.types import TypeMapper
 from dlt_ops_provider.destinations.schema.live import views_reading
-from dlt_ops_provider.errors import DestinationBusyError
+from dlt_ops_provider.errors import SchemaError
 from dlt_ops_provider.tables import own
 from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.tables.types import decimal_size
 
 if TYPE_CHECKING:
     from dlt_ops_provider.destinations.bigquery.lease import BigQueryLeaseRow
@@ -33,6 +33,20 @@ _CLUSTERING = {
     "_dlt_loads": ("load_id",),
     "_dlt_version": ("schema_name",),
 }
+_DIGITS_BEFORE_AND_AFTER_THE_POINT = {"NUMERIC": (29, 9), "BIGNUMERIC": (38, 38)}
+
+
+class TypeMapper(BigQueryTypeMapper):
+    def to_db_decimal_type(self, column: TColumnSchema) -> str:
+        """dlt allows NUMERIC 38 digits at scales 1 to 8, where BigQuery has fewer."""
+        whole, scale = decimal_size(column, self.capabilities)
+        for name, (most_whole, most_scale) in _DIGITS_BEFORE_AND_AFTER_THE_POINT.items():
+            if whole <= most_whole and scale <= most_scale:
+                return f"{name}({whole + scale},{scale})"
+        raise SchemaError(
+            f"column {column['name']!r} is a decimal({whole + scale},{scale}), and BigQuery keeps at most 38 digits "
+            "on each side of the point. Declare it with fewer, or as text"
+        )
 
 
 class BigQueryAdapter(DestinationAdapter):
@@ -94,23 +108,13 @@ class BigQueryAdapter(DestinationAdapter):
         return without_unsure_types(found)
 
     def prepare(self) -> None:
-        from dlt_ops_provider.destinations.bigquery.tables import describe, keep_and_cluster
+        from dlt_ops_provider.destinations.bigquery.tables import keep_and_cluster
 
         # Taking a lease costs seconds. So fifty first runs do not queue for it: each looks again for the tables.
-        retrying = Retrying(
-            retry=retry_if_exception_type(DestinationBusyError),
-            stop=stop_after_delay(lock_timeout := self.lock_timeout),
-            wait=wait_random_exponential(max=10),
-            reraise=True,
-        )
-        self.lock_timeout = timedelta(0)
-        try:
-            retrying(super().prepare)
-        finally:
-            self.lock_timeout = lock_timeout
+        self.retry_while_busy("setup", super().prepare, 10)
         normalize = self.client.schema.naming.normalize_path
         clustering = {self.normalized(table): list(map(normalize, columns)) for table, columns in _CLUSTERING.items()}
-        keep_and_cluster(self.client, describe(self.client, clustering), clustering)
+        keep_and_cluster(self.client, clustering)
 
     def moment(self, seconds: int) -> str:
         return f"TIMESTAMP_ADD(CURRENT_TIMESTAMP(), INTERVAL {seconds} SECOND)"
@@ -133,9 +137,7 @@ class BigQueryAdapter(DestinationAdapter):
         return re.sub(r"\([\d, ]+\)", "", super().typed_null(column, table))  # a cast takes no sizes
 
     def tables_starting(self, prefix: str) -> list[str]:
-        sql: Any = self.client.sql_client
-        listed = sql.native_connection.list_tables(sql.fully_qualified_dataset_name(quote=False))
-        return [each.table_id for each in listed if each.table_id.lower().startswith(prefix)]
+        return [each.table_id for each in self._listed() if each.table_id.lower().startswith(prefix)]
 
     def drop_staging(self, tables: Sequence[str]) -> None:
         for table in tables:  # a request is free, and a query is not
@@ -146,8 +148,7 @@ class BigQueryAdapter(DestinationAdapter):
 
     def views_on(self, table: str, column: str | None = None) -> list[str]:
         sql: Any = self.client.sql_client
-        listed = sql.native_connection.list_tables(sql.fully_qualified_dataset_name(quote=False))
-        views = (sql.native_connection.get_table(each) for each in listed if each.table_type == "VIEW")
+        views = (sql.native_connection.get_table(each) for each in self._listed() if each.table_type == "VIEW")
         texts = [(each.dataset_id, each.table_id, each.view_query or "") for each in views]
         return views_reading(texts, sql.dataset_name, table, "bigquery")
 
@@ -165,17 +166,16 @@ class BigQueryAdapter(DestinationAdapter):
         return tables
 
     def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> None:
-        if self._transaction:
+        if self._transaction or len(rows) < 2 or len(ascii(rows)) <= _VALUE_BYTES_PER_INSERT:
             super().insert(table, rows)
-            return
-        start = size = 0
-        for position, row in enumerate(rows):
-            row_size = len(ascii(list(row.values())))
-            if size + row_size > _VALUE_BYTES_PER_INSERT:
-                super().insert(table, rows[start:position])
-                start, size = position, 0
-            size += row_size
-        super().insert(table, rows[start:])
+        else:
+            self.insert(table, rows[: len(rows) // 2])
+            self.insert(table, rows[len(rows) // 2 :])
+
+    def _listed(self) -> Any:
+        """The dataset's tables and views, by a request that is free."""
+        sql = self.client.sql_client
+        return sql.native_connection.list_tables(sql.fully_qualified_dataset_name(quote=False))
 
     def _job_prefix(self) -> str:
         """How the next job's id starts. Raises if a lease has been lost."""

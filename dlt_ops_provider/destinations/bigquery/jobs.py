@@ -15,12 +15,7 @@ from tenacity import Retrying, before_sleep_log, retry_if_exception, stop_after_
 
 from dlt_ops_provider.destinations.bigquery.adapter import BEGIN
 from dlt_ops_provider.destinations.target import causes
-from dlt_ops_provider.dlt_bridge.clients import (
-    add_columns_as_nullable,
-    around_connecting,
-    around_schema_updates,
-    skip_empty_truncates,
-)
+from dlt_ops_provider.dlt_bridge import clients
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +31,11 @@ _CROWDED = re.compile("Too many DML statements outstanding|due to concurrent upd
 
 def is_refusal(error: BaseException) -> bool:
     """Whether BigQuery turned a statement down for now, because its table is busy."""
+    errors = [each for cause in causes(error) for each in (cause, *cause.args)]  # DB-API keeps Google's as an argument
     return any(
         isinstance(cause, GoogleAPICallError)
         and (_CROWDED.search(str(cause)) or any(each.get("reason") in _RATE_LIMITED for each in cause.errors))
-        for cause in _with_wrapped(error)
+        for cause in errors
     )
 
 
@@ -66,15 +62,13 @@ class Jobs:
 
         def route(native: Any) -> None:
             native.query_and_wait = partial(self._query, native, native.query_and_wait)
-            for method in ("load_table_from_file", "load_table_from_uri"):
-                setattr(native, method, partial(self._load, native, getattr(native, method)))
+            native.load_table_from_file = partial(self._load, native, native.load_table_from_file)
 
-        around_connecting(client.sql_client, route)
+        clients.around_connecting(client.sql_client, route)
         # dlt opens transactions in a session, which outlives a killed process and keeps its tables locked.
         client.capabilities.supports_transactions = False
-        skip_empty_truncates(client.sql_client)
-        around_schema_updates(client, _update_schema)
-        add_columns_as_nullable(client)  # BigQuery adds no other, and a new table may be another source's by now
+        clients.around_schema_updates(client, _update_schema)
+        clients.add_columns_as_nullable(client)  # BigQuery adds no other, and a new table may be another's by now
 
     def _query(self, native: Any, read: Callable[..., Any], statement: str, job_config: Any, **options: Any) -> Any:
         if statement.lstrip().upper().startswith("SELECT"):
@@ -84,10 +78,9 @@ class Jobs:
         all_or_nothing = statement.startswith((BEGIN, "INSERT", "UPDATE")) or ";" not in statement.rstrip("; \n")
         return self._run(native, start, all_or_nothing).result(job_retry=None, **options)
 
-    def _load(self, native: Any, load: Callable[..., Any], source: IO[bytes] | list[str], *args: Any, **kw: Any) -> Any:
+    def _load(self, native: Any, load: Callable[..., Any], source: IO[bytes], *args: Any, **kw: Any) -> Any:
         def start(job_id: str) -> Any:
-            if not isinstance(source, list):
-                source.seek(0)
+            source.seek(0)
             # dlt's id is the file's name: it would not show which lease the job runs under.
             return load(source, *args, **{**kw, "job_id": job_id})
 
@@ -128,8 +121,3 @@ def _update_schema(update: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return is_refusal(error) or ("already exists" in str(error).lower() and next(races) < _RACES)
 
     return patiently(partial(update, *args, **kwargs), passing)
-
-
-def _with_wrapped(error: BaseException) -> list[object]:
-    """An error's causes, with Google's own error, which the DB-API layer keeps as an argument."""
-    return [each for cause in causes(error) for each in (cause, *cause.args)]

@@ -46,9 +46,9 @@ def columns_of(client: Any, table: Any) -> TTableSchemaColumns:
     return dict(columns)
 
 
-def keep_and_cluster(client: Any, tables: Mapping[str, Any], clustering: Mapping[str, Sequence[str]]) -> None:
+def keep_and_cluster(client: Any, clustering: Mapping[str, Sequence[str]]) -> None:
     """Lift the expiry that a table and its partitions have from their dataset, and cluster one that is not."""
-    for name, table in tables.items():
+    for name, table in describe(client, clustering).items():
         changed = []
         if table.expires:
             table.expires = None
@@ -57,7 +57,7 @@ def keep_and_cluster(client: Any, tables: Mapping[str, Any], clustering: Mapping
             partitioning.expiration_ms = None
             table.time_partitioning = partitioning
             changed.append("time_partitioning")
-        if not table.clustering_fields and name in clustering:
+        if not table.clustering_fields:
             table.clustering_fields = list(clustering[name])
             changed.append("clustering_fields")
         if changed:

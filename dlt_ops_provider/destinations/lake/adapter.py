@@ -1,9 +1,7 @@
 """The lake as a database: the same SQL runs in DuckDB, and each write becomes files."""
 
-import fcntl
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -21,15 +19,14 @@ from dlt_ops_provider.destinations.lake.bucket import OURS, LocalBucket
 from dlt_ops_provider.destinations.lake.commit import Commit, abandoned, publish
 from dlt_ops_provider.destinations.lake.dataset import Dataset, table_class
 from dlt_ops_provider.destinations.lake.engine import Engine, EngineClient, readable
-from dlt_ops_provider.destinations.lake.head import Head, HeadLease
+from dlt_ops_provider.destinations.lake.head import HeadLease
 from dlt_ops_provider.destinations.lake.loader import LakeTransaction
 from dlt_ops_provider.destinations.lake.own import OwnFiles, OwnTable
 from dlt_ops_provider.destinations.lake.table import LakeTable
-from dlt_ops_provider.destinations.locks.lease import busy, poll
 from dlt_ops_provider.destinations.schema.migration import Migration
 from dlt_ops_provider.destinations.sql import Node, target_of
 from dlt_ops_provider.dlt_bridge.filesystem import protocol_of, route_files
-from dlt_ops_provider.errors import ConfigError, DestinationBusyError
+from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.scratch import scratch
 from dlt_ops_provider.tables import own
 
@@ -77,7 +74,7 @@ class LakeAdapter(DuckDBDialect):
         return table_class(table).inexact(self.dataset.client, table, column)
 
     def unfinished_tables(self) -> list[str]:
-        commit = Head(self.dataset.bucket).read().unpublished.get(self.source or "")
+        commit = self.dataset.head.read().unpublished.get(self.source or "")
         return commit.tables if commit else []
 
     @contextmanager
@@ -113,7 +110,7 @@ class LakeAdapter(DuckDBDialect):
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         bucket = self.dataset.bucket
-        with self._lock_file(bucket, name) if isinstance(bucket, LocalBucket) else super().lock(name):
+        with bucket.lock(name, self.lock_timeout) if isinstance(bucket, LocalBucket) else super().lock(name):
             self._locks.append(name)
             try:
                 if not self._abandons:
@@ -126,7 +123,7 @@ class LakeAdapter(DuckDBDialect):
 
     @contextmanager
     def lease_record(self, name: str) -> Iterator[HeadLease]:
-        yield HeadLease(Head(self.dataset.bucket), name)
+        yield HeadLease(self.dataset.head, name)
 
     def patch_client(self, client: Any) -> None:
         """For `adopt` and `clean`. On a disk, a kill could leave a file of dlt's half written."""
@@ -146,12 +143,12 @@ class LakeAdapter(DuckDBDialect):
         return LakeTransaction(self, migration, load)
 
     @contextmanager
-    def commit(self, tables: Collection[str], load_id: str, created_at: Any) -> Iterator[Commit]:
+    def commit(self, tables: Collection[str], load: Load) -> Iterator[Commit]:
         """Begin a commit to some of these tables. The caller holds the lock."""
         with scratch() as folder:
             while True:
-                commit = Commit(self.dataset, self._locks[0], self.leases, folder, load_id, created_at)
-                if not (others := commit.waits_for(tables)):
+                commit = Commit(self.dataset, self._locks[0], self.leases, folder, load)
+                if not (others := commit.began.publishing(tables)):
                     break
                 self.await_commit(min(others))
             self.forget()
@@ -162,22 +159,13 @@ class LakeAdapter(DuckDBDialect):
 
     def await_commit(self, name: str) -> None:
         """Wait until the holder of a lock has published its commit, or do it if there is no holder."""
-        head, timeout = Head(self.dataset.bucket), self.lock_timeout
 
-        def is_published() -> bool:
-            with suppress(DestinationBusyError):
-                if name in head.read().unpublished:
-                    with self.lock(name):
-                        pass
-                return True
-            return False
+        def publish_if_due() -> None:
+            if name in self.dataset.head.read().unpublished:
+                with self.lock(name):  # taking it publishes
+                    pass
 
-        self.lock_timeout = timedelta(0)
-        try:
-            if not poll(is_published, time.monotonic() + timeout.total_seconds(), 2):
-                raise busy(name, timeout)
-        finally:
-            self.lock_timeout = timeout
+        self.retry_while_busy(name, publish_if_due, 2)
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
         found: dict[str, Any] = {}
@@ -197,10 +185,10 @@ class LakeAdapter(DuckDBDialect):
         return set((own.TABLES | own.RETIRED)[table]["columns"])
 
     def has_landed(self, load_id: str) -> bool:
-        return self.dataset.has_landed(load_id)
+        return any(self.dataset.bucket.read(self.dataset.load_key(name, load_id)) for name in self.dataset.schemas)
 
     def state_id(self, pipeline_name: str) -> str | None:
-        return self.dataset.state_id(pipeline_name)
+        return max((each.id for each in self.dataset.states(pipeline_name)), default=None)
 
     def schema_hash(self, schema_name: str) -> str | None:
         schema = self.dataset.schemas.get(schema_name)
@@ -243,18 +231,3 @@ class LakeAdapter(DuckDBDialect):
             else:
                 self.engine.hide(name)
             self.shown.add(name)
-
-    @contextmanager
-    def _lock_file(self, bucket: LocalBucket, name: str) -> Iterator[None]:
-        with bucket.lock_file(name) as file:
-
-            def take() -> bool:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    return True
-                return False
-
-            if not poll(take, time.monotonic() + self.lock_timeout.total_seconds(), 0.2):
-                raise busy(name, self.lock_timeout)
-            bucket.discard_drafts()
-            yield

@@ -8,10 +8,14 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+from pyarrow.fs import LocalFileSystem
+
+from dlt_ops_provider.destinations.locks.lease import wait_for
 
 OURS = "_dlt_ops"
 """The folder of the head, the locks and the commits that are under way."""
@@ -33,8 +37,9 @@ class Content(NamedTuple):
 class Bucket(ABC):
     """Keys are relative to the dataset, with `/` between their parts."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root.rstrip("/") + "/"
+    def __init__(self, root: str, filesystem: Any) -> None:
+        """`filesystem` is Arrow's, which takes each key with `root` before it."""
+        self.root, self.filesystem = root.rstrip("/") + "/", filesystem
 
     @abstractmethod
     def list(self, prefix: str, limit: int | None = None) -> dict[str, Entry]:
@@ -64,14 +69,12 @@ class Bucket(ABC):
     def local(self, keys: Sequence[str], folder: Path) -> Sequence[Path]:
         """The files on this machine, downloaded into `folder` if they are not."""
 
-    @property
-    @abstractmethod
-    def filesystem(self) -> Any:
-        """For Arrow, which takes each key with `root` before it."""
-
 
 class LocalBucket(Bucket):
     """A write is a rename, and conditional writes are serialised by a file lock."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root, LocalFileSystem())
 
     def list(self, prefix: str, limit: int | None = None) -> dict[str, Entry]:
         return dict(sorted(islice(self._walk(prefix), limit)))
@@ -82,7 +85,7 @@ class LocalBucket(Bucket):
         return None
 
     def write(self, key: str, data: bytes, *, over: str | None) -> bool:
-        with self.lock_file("_writes") as file:
+        with self._lock_file("_writes") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             path = Path(self.root, key)
             if (_entry(path.stat()).version if path.exists() else None) != over:
@@ -106,20 +109,19 @@ class LocalBucket(Bucket):
     def local(self, keys: Sequence[str], folder: Path) -> Sequence[Path]:
         return [Path(self.root, key) for key in keys]
 
-    @property
-    def filesystem(self) -> Any:
-        from pyarrow.fs import LocalFileSystem
-
-        return LocalFileSystem()
-
     @contextmanager
-    def lock_file(self, name: str) -> Iterator[int]:
+    def lock(self, name: str, timeout: timedelta) -> Iterator[None]:
+        with self._lock_file(name) as file:
+            wait_for(lambda: _try_to_lock(file), name, timeout, 0.2)
+            self._discard_drafts()
+            yield
+
+    def _lock_file(self, name: str) -> BinaryIO:
         """Open, and not yet locked. Closing it ends the lock, and so does the process's death."""
         (folder := Path(self.root, OURS, "locks")).mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("ab") as file:
-            yield file.fileno()
+        return (folder / name).open("ab")
 
-    def discard_drafts(self) -> None:
+    def _discard_drafts(self) -> None:
         """Delete the temporary files that killed writers have left."""
         for path in Path(self.root, OURS, "drafts").glob("*"):
             with suppress(FileNotFoundError):
@@ -151,6 +153,13 @@ class LocalBucket(Bucket):
             _sync(path.parent)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _try_to_lock(file: BinaryIO) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _entry(stat: os.stat_result) -> Entry:

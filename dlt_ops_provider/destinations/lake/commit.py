@@ -10,9 +10,9 @@ After a kill, the next holder of the lock deletes what had not reached step 2, a
 
 import logging
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
+from dlt_ops_provider.destinations.apply.transaction import Load
 from dlt_ops_provider.destinations.lake.bucket import OURS
 from dlt_ops_provider.destinations.lake.dataset import Dataset
-from dlt_ops_provider.destinations.lake.head import Head, State, Unpublished
+from dlt_ops_provider.destinations.lake.head import State, Unpublished
 from dlt_ops_provider.destinations.lake.own import OwnFiles
 from dlt_ops_provider.destinations.lake.table import LakeTable, Staging, Write
 from dlt_ops_provider.destinations.locks.lease import Lease, lost
@@ -53,24 +54,16 @@ class Plan(BaseModel):
 class Commit:
     """By the holder of the lock `name`. Its tables must not have been read before it was made."""
 
-    def __init__(
-        self, dataset: Dataset, name: str, leases: Sequence[Lease], folder: Path, load_id: str, created_at: Any
-    ) -> None:
-        self._dataset, self._name, self._leases, self._head = dataset, name, leases, Head(dataset.bucket)
+    def __init__(self, dataset: Dataset, name: str, leases: Sequence[Lease], folder: Path, load: Load) -> None:
+        self._dataset, self._name, self._leases = dataset, name, leases
         self._id, self._plan, self._staged = random.SystemRandom().getrandbits(62), Plan(), dict[str, Path]()
-        self._staging = Staging(folder, self._upload, load_id, created_at or datetime.now(UTC))
-        self._began = self._head.read()
+        self._staging = Staging(folder, self._upload, load)
+        self.began = dataset.head.read()
         self._read: set[str] = set()
 
-    def waits_for(self, tables: Collection[str]) -> set[str]:
-        """The locks of other commits that had yet to publish one of these tables."""
-        return {name for name, each in self._began.unpublished.items() if not set(each.tables).isdisjoint(tables)}
-
-    def add(
-        self, table: LakeTable, write: Write, shape: Any, rows: Iterable[Any], *, was_read: bool, columnar: bool = True
-    ) -> None:
+    def add(self, table: LakeTable, write: Write, shape: Any, rows: Iterable[Any], *, was_read: bool) -> None:
         """`was_read` is whether the write hangs on the rows that the table had."""
-        table.stage(write, shape, rows, self._staging, columnar=columnar)
+        table.stage(write, shape, rows, self._staging)
         self._plan.writes.append(write)
         if was_read or table.shape is None or table.shape.names != shape.names:
             self._read.add(table.name)
@@ -84,7 +77,7 @@ class Commit:
         """`wait(name)` returns once that lock's commit is published."""
         self._plan.documents, self._plan.deletes = dict(documents), list(deletes)
         self._dataset.bucket.put(_plan_key(self._name, self._id), self._plan.model_dump_json().encode())
-        while other := self._head.change(self._enter):
+        while other := self._dataset.head.change(self._enter):
             wait(other)
         publish(self._dataset, self._name, self._leases, self._staged)
         for write in self._plan.writes:
@@ -99,14 +92,13 @@ class Commit:
         if (own := state.unpublished.get(self._name)) and own.id == self._id:
             return None
         for lease in self._leases:
-            if not ((stored := state.leases.get(lease.name)) and stored.token == lease.token):
+            if not state.is_held_by(lease.name, lease.token):
                 raise lost(lease.name)
         for table in self._read:
-            if state.last_commits.get(table) != self._began.last_commits.get(table):
+            if state.last_commits.get(table) != self.began.last_commits.get(table):
                 raise TableChangedError(f"another source has loaded table {table!r} since this load read it")
-        for name, other in state.unpublished.items():
-            if not set(other.tables).isdisjoint(tables):
-                return name
+        if others := state.publishing(tables):
+            return min(others)
         state.unpublished[self._name] = Unpublished(id=self._id, tables=tables)
         state.last_commits |= dict.fromkeys(tables, self._id)
         return None
@@ -120,7 +112,7 @@ class Commit:
 
 def publish(dataset: Dataset, name: str, leases: Sequence[Lease], at_hand: Mapping[str, Path] = {}) -> None:
     """Finish a lock's commit if it has one, and delete all that its holders have staged."""
-    bucket, head = dataset.bucket, Head(dataset.bucket)
+    bucket, head = dataset.bucket, dataset.head
     staged = bucket.list(_folder(name))
     if commit := head.read().unpublished.get(name):
 
@@ -160,12 +152,13 @@ def publish(dataset: Dataset, name: str, leases: Sequence[Lease], at_hand: Mappi
 @contextmanager
 def abandoned(dataset: Dataset, name: str, leases: Sequence[Lease]) -> Iterator[None]:
     """Around the removal of a source's tables. Those that only its unpublished commit has made go afterwards."""
-    head = Head(dataset.bucket)
+    head = dataset.head
     if not (commit := head.read().unpublished.get(name)):
         yield
         return
+    own = dataset.schemas[name].tables if name in dataset.schemas else {}
     for other in dataset.schemas.values():
-        shared = set(commit.tables).intersection(other.data_table_names(seen_data_only=True)) - _own(dataset, name)
+        shared = set(commit.tables).intersection(other.data_table_names(seen_data_only=True)).difference(own)
         if shared and other.name != name:
             raise DestinationError(f"an unfinished load may have rows in {min(shared)}, which is {other.name!r}'s too")
 
@@ -178,10 +171,6 @@ def abandoned(dataset: Dataset, name: str, leases: Sequence[Lease]) -> Iterator[
         dataset.open(write.schema_name, write.table).remove()
     head.change(lambda state, now: state.unpublished.pop(name, None))
     publish(dataset, name, leases)
-
-
-def _own(dataset: Dataset, name: str) -> set[str]:
-    return set(dataset.schemas[name].tables) if name in dataset.schemas else set()
 
 
 def _plan(dataset: Dataset, name: str, commit: Unpublished) -> Plan | None:

@@ -2,8 +2,7 @@
 
 import base64
 import time
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from dlt.common.schema import Schema
 from dlt.destinations.impl.filesystem.filesystem import CURRENT_VERSION, INIT_FILE_NAME
 
 from dlt_ops_provider.destinations.lake.bucket import Bucket, LocalBucket
+from dlt_ops_provider.destinations.lake.head import Head
 from dlt_ops_provider.destinations.lake.plain import PlainTable
 from dlt_ops_provider.destinations.lake.s3 import S3Bucket
 from dlt_ops_provider.destinations.lake.table import LakeTable
@@ -36,6 +36,7 @@ class Dataset:
         self.client, names = client, client.schema
         root = client.dataset_path
         self.bucket: Bucket = LocalBucket(root) if client.is_local_filesystem else S3Bucket(root, client.fs_client)
+        self.head = Head(self.bucket)
         self.loads = names.loads_table_name
         self._states = names.state_table_name
         self._versions = names.version_table_name
@@ -107,58 +108,34 @@ class Dataset:
         table = pa.table({normalize(name): pa.array(values, pa.string()) for name, values in columns.items()})
         return table.append_column(normalize("status"), pa.array([0] * len(found), pa.int64()))
 
-    def has_landed(self, load_id: str) -> bool:
-        return any(self.bucket.read(self._load_key(name, load_id)) for name in self.schemas)
-
-    def state_id(self, pipeline_name: str) -> str | None:
-        return max((each.id for each in self._documents(self._states, pipeline_name)), default=None)
-
-    def schema_document(self, schema: Schema) -> dict[str, str]:
-        """By its key, unless it is the latest already. Its id is this machine's clock, which may be behind."""
-        stored = self.schemas.get(schema.name)
-        if stored and stored.stored_version_hash == schema.stored_version_hash:
-            return {}
-        moment = max([time.time(), *(float(each.id) + 0.001 for each in self._documents(self._versions, schema.name))])
-        document = {
-            "version_hash": schema.stored_version_hash,
-            "schema_name": schema.name,
-            "version": schema.version,
-            "engine_version": schema.ENGINE_VERSION,
-            "inserted_at": datetime.now(UTC),
-            "schema": json.dumps(schema.to_dict()),
-        }
-        return {self._key(self._versions, schema.name, f"{moment:.6f}", schema): json.dumps(document)}
-
-    def load_documents(self, schema: Schema, load_id: str, state: Any) -> dict[str, str]:
-        """The pipeline's state if the load has one, and last the record that it has landed."""
-        record = {
-            "load_id": load_id,
-            "schema_name": schema.name,
-            "status": 0,
-            "inserted_at": datetime.now(UTC).isoformat(),
-            "schema_version_hash": schema.version_hash,
-        }
-        states = {self._key(self._states, state["pipeline_name"], load_id, schema): json.dumps(state)} if state else {}
-        return states | {self._load_key(schema.name, load_id): json.dumps(record)}
+    def states(self, pipeline_name: str) -> list[Document]:
+        return self._documents(self._states, pipeline_name)
 
     def old_states(self, pipeline_name: str) -> list[str]:
         """Those that one more would push past dlt's `max_state_files`."""
-        keys = [each.key for each in self._documents(self._states, pipeline_name)]
-        most = self.client.config.max_state_files
+        keys, most = [each.key for each in self.states(pipeline_name)], self.client.config.max_state_files
         return keys[: max(0, len(keys) + 1 - most)] if most > 0 else []
 
-    def _documents(self, table: str, owner: str | None = None) -> Iterator[Document]:
+    def schema_key(self, schema: Schema) -> str:
+        """For a new version. Its id is this machine's clock, which may be behind."""
+        moment = max([time.time(), *(float(each.id) + 0.001 for each in self._documents(self._versions, schema.name))])
+        return self._key(self._versions, schema.name, f"{moment:.6f}", schema)
+
+    def state_key(self, pipeline_name: str, load_id: str, schema: Schema) -> str:
+        return self._key(self._states, pipeline_name, load_id, schema)
+
+    def load_key(self, schema_name: str, load_id: str) -> str:
+        return f"{self.loads}/{schema_name}__{load_id}.jsonl"
+
+    def _documents(self, table: str, owner: str | None = None) -> list[Document]:
         """Oldest first."""
         keys = self.bucket.list(f"{table}/{owner}__" if owner else f"{table}/")
         named = ((key.rpartition("/")[2].rsplit("__", 2), key) for key in keys if key.endswith(".jsonl"))
         found = (Document(parts[0], parts[1], key) for parts, key in named if len(parts) == 3)
-        return iter(sorted((each for each in found if owner in (None, each.owner)), key=lambda each: each.id))
+        return sorted((each for each in found if owner in (None, each.owner)), key=lambda each: each.id)
 
     def _key(self, table: str, owner: str, id: str, schema: Schema) -> str:
         return f"{table}/{owner}__{id}__{base64.b64decode(schema.stored_version_hash).hex()}.jsonl"
-
-    def _load_key(self, schema_name: str, load_id: str) -> str:
-        return f"{self.loads}/{schema_name}__{load_id}.jsonl"
 
 
 def table_class(table: Any) -> type[LakeTable]:

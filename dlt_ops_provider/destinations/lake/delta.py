@@ -56,9 +56,9 @@ class Delta(LakeTable):
             fragments.append(found.format.make_fragment(each.path, found.filesystem, place))
         return ds.FileSystemDataset(fragments, found.schema, found.format, found.filesystem)
 
-    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging, *, columnar: bool) -> None:
+    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging) -> None:
         Schema.from_arrow(shape)  # which refuses a type that Delta lacks
-        super().stage(write, shape, batches, staging, columnar=columnar)
+        super().stage(write, shape, batches, staging)
 
     def publish(self, commit: int, write: Write, files: Sequence[Path], is_due: Callable[[], bool]) -> None:
         table, shape, region = self._table, pq.read_schema(files[0]), write.region

@@ -3,7 +3,7 @@
 import random
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
@@ -39,6 +39,13 @@ class State(BaseModel, extra="allow"):
     unpublished: dict[str, Unpublished] = {}
     last_commits: dict[str, int] = {}
     """By table."""
+
+    def publishing(self, tables: Collection[str]) -> set[str]:
+        """The locks of the commits that have yet to publish one of these tables."""
+        return {name for name, each in self.unpublished.items() if not set(each.tables).isdisjoint(tables)}
+
+    def is_held_by(self, name: str, token: str) -> bool:
+        return name in self.leases and self.leases[name].token == token
 
 
 @dataclass
@@ -87,7 +94,7 @@ class HeadLease:
 
     def claim(self, holder: str, seconds: int, *, if_free: bool) -> bool:
         def edit(state: State, now: datetime) -> bool:
-            if is_ours := self._is_holder(state, holder) or (if_free and self._is_free(state, now)):
+            if is_ours := state.is_held_by(self.name, holder) or (if_free and self._is_free(state, now)):
                 # The store tells its time in whole seconds.
                 state.leases[self.name] = Holder(token=holder, until=now + timedelta(seconds=seconds + 1))
             return is_ours
@@ -98,17 +105,14 @@ class HeadLease:
         return self.head.change(self._is_free)
 
     def names(self, holder: str) -> bool:
-        return self._is_holder(self.head.read(), holder)
+        return self.head.read().is_held_by(self.name, holder)
 
     def release(self, holder: str) -> None:
         def edit(state: State, now: datetime) -> None:
-            if self._is_holder(state, holder):
+            if state.is_held_by(self.name, holder):
                 del state.leases[self.name]
 
         self.head.change(edit)
 
     def _is_free(self, state: State, now: datetime) -> bool:
         return self.name not in state.leases or state.leases[self.name].until <= now
-
-    def _is_holder(self, state: State, holder: str) -> bool:
-        return self.name in state.leases and state.leases[self.name].token == holder

@@ -62,7 +62,7 @@ class Iceberg(LakeTable):
         files = ((task.file.file_path, task.file.file_size_in_bytes) for task in tasks)
         return self.parquet(engine, {url: (url.rpartition("://")[2], size) for url, size in files})
 
-    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging, *, columnar: bool) -> None:
+    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging) -> None:
         bridge.require_types(shape)
         if table := self._table:
             partitions = {table.schema().find_column_name(field.source_id) for field in table.spec().fields}
@@ -73,7 +73,7 @@ class Iceberg(LakeTable):
                 )
         else:
             self._layout(shape)
-        super().stage(write, shape, batches, staging, columnar=columnar)
+        super().stage(write, shape, batches, staging)
 
     def publish(self, commit: int, write: Write, files: Sequence[Path], is_due: Callable[[], bool]) -> None:
         table, shape = self._table, pq.read_schema(files[0])

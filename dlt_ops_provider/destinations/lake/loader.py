@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
+from dlt.common import json
 from dlt.common.schema import Schema
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.apply.transaction import Copy, Transaction
 from dlt_ops_provider.destinations.files import choose, read_batches
 from dlt_ops_provider.destinations.lake.dataset import table_class
-from dlt_ops_provider.destinations.lake.engine import COPY, PART, in_shape, readable
-from dlt_ops_provider.destinations.lake.regions import region_of
+from dlt_ops_provider.destinations.lake.engine import COPY, PART, Engine, in_shape, readable
 from dlt_ops_provider.destinations.lake.table import LakeTable, Region, Write
-from dlt_ops_provider.destinations.sql import Node, any_of, target_of
+from dlt_ops_provider.destinations.sql import Node, alias_name, any_of, target_of
 from dlt_ops_provider.destinations.statements import SqlDataset
-from dlt_ops_provider.dlt_bridge.schema import bump_version
 from dlt_ops_provider.errors import DestinationCapabilityError
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 if TYPE_CHECKING:
     from dlt_ops_provider.destinations.lake.adapter import LakeAdapter
@@ -49,7 +49,7 @@ class LakeTransaction(Transaction):
         tables = list(self.migration.new) if self.migration else []
         self._documents: dict[str, str] = {}
         self._old_states: list[str] = []
-        with self.adapter.commit(tables, self.load.id, self.load.created_at) as self._commit, self.staging.opened():
+        with self.adapter.commit(tables, self.load) as self._commit, self.staging.opened():
             self._targets = {name: self._target(name) for name in tables}
             self.adapter.planned = {name: (each.table, each.shape) for name, each in self._targets.items()}
             yield self
@@ -63,10 +63,8 @@ class LakeTransaction(Transaction):
         types = readable(target.shape)
         kept = [name for name in table["columns"] if name in types.names]
         staged = self.staging.add(table, (_with_types(batch, types) for batch in batches), kept, columnar=False)
-        if (
-            choose(target.write.table, target.table.client.capabilities, columnar=table["name"] in self.load.columnar)
-            == "csv"
-        ):
+        columnar = table["name"] in self.load.columnar
+        if choose(target.write.table, target.table.client.capabilities, columnar=columnar) == "csv":
             for name in kept:  # the file will have null for empty text
                 if pa.types.is_string(types.field(name).type):
                     column = adapter.quote(name)
@@ -82,15 +80,17 @@ class LakeTransaction(Transaction):
     def insert(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
         SqlDataset.insert(self.adapter, name, rows)
 
-    def store_schema(self, schema: Schema) -> None:
-        bump_version(schema)
-        self._documents |= self.adapter.dataset.schema_document(schema)
-
-    def record_load(self, schema: Schema, state: Mapping[str, Any] | None) -> None:
-        self.store_schema(schema)
-        self._documents |= self.adapter.dataset.load_documents(schema, self.load.id, state)
-        if state:
-            self._old_states = self.adapter.dataset.old_states(state["pipeline_name"])
+    def add_record(self, table: str, row: Mapping[str, Any], schema: Schema) -> None:
+        """dlt keeps each in a file of its own."""
+        dataset = self.adapter.dataset
+        if table == "_dlt_version":
+            key = dataset.schema_key(schema)
+        elif table == "_dlt_loads":
+            key = dataset.load_key(schema.name, self.load.id)
+        else:
+            key = dataset.state_key(row["pipeline_name"], self.load.id, schema)
+            self._old_states = dataset.old_states(row["pipeline_name"])
+        self._documents[key] = json.dumps(row)
 
     def commit(self) -> None:
         steps: dict[str, list[Node | Copy]] = defaultdict(list)
@@ -116,10 +116,8 @@ class LakeTransaction(Transaction):
         retyped = [each.column or "" for each in self.migration.retyped if each.table == name]
         shape = table.shape_for(declared["columns"], retyped)
         others = {key: column for key, column in table.table["columns"].items() if key in shape.names}
-        write = Write(
-            schema_name=table.schema_name, table={**declared, "columns": others | declared["columns"]}, retyped=retyped
-        )
-        return _Target(table, write, shape)
+        merged = {**declared, "columns": others | declared["columns"]}
+        return _Target(table, Write(schema_name=table.schema_name, table=merged, retyped=retyped), shape)
 
     def _write(self, target: _Target, steps: Sequence[Node | Copy]) -> None:
         table, write, engine = target.table, target.write, self.adapter.engine
@@ -129,14 +127,13 @@ class LakeTransaction(Transaction):
         statements = [step for step in steps if not isinstance(step, Copy) and step not in emptying]
         if emptying or write.retyped:
             write.region = Region()
-        columnar = table.name in self.load.columnar
         if not (statements or write.retyped):
             if files or emptying or is_altered:
-                self._commit.add(table, write, target.shape, read_batches(files), was_read=False, columnar=columnar)
+                self._commit.add(table, write, target.shape, read_batches(files), was_read=False)
             return
         if table.shape and not write.region:
             touched = any_of(*map(engine.rows_changed_by, statements))
-            write.region = region_of(engine, table, target.shape, self.adapter.sql.text(touched))
+            write.region = _region_of(engine, table, target.shape, self.adapter.sql.text(touched))
         kept = write.region.sql if write.region and not emptying else "FALSE"
         with engine.copy_of(table.name, kept, statements):
             self.adapter.copy_rows(COPY, (in_shape(each, readable(target.shape)) for each in read_batches(files)))
@@ -144,11 +141,30 @@ class LakeTransaction(Transaction):
                 write.region.load_id = self.load.id
             if write.region or is_altered or self.adapter.execute(f"SELECT 1 FROM {COPY} LIMIT 1"):
                 rows = engine.batches(f"FROM {COPY} ORDER BY {PART}" if PART in table.part_columns else f"FROM {COPY}")
-                self._commit.add(table, write, target.shape, rows, was_read=True, columnar=columnar)
+                self._commit.add(table, write, target.shape, rows, was_read=True)
+
+
+def _region_of(engine: Engine, table: LakeTable, shape: Any, condition: str) -> Region | None:
+    """The least region with the rows that meet a condition, in which the table is `t`. None if no row does.
+
+    Rows that change together are mostly from a few loads, and within a large load mostly have keys near each other.
+    """
+    view, normalize = engine.with_parts(table.name), table.client.schema.naming.normalize_identifier
+    names = (name if name == PART else normalize(name) for name in table.part_columns)
+    column = next((name for name in names if name == PART or name in table.shape.names), None)
+    key = next(iter(WriteMode.of(table.table).key), None) if column not in (PART, None) else None
+    if not (key in table.shape.names and pa.types.is_integer(shape.field(key).type)) or "." in str(key):
+        key = None  # with a dot, pyiceberg would look for a field of a struct
+    part, bounded = (engine.escape_column_name(name) if name else "NULL" for name in (column, key))
+    query = f"SELECT {part}, min({bounded}), max({bounded}), count(*) = count({bounded})"
+    if not (found := engine.execute_sql(f"{query} FROM {view} AS {alias_name('t')} WHERE {condition} GROUP BY 1")):
+        return None
+    values, lows, highs, are_whole = zip(*found, strict=True)
+    bounds = (key, min(lows), max(highs)) if key and all(are_whole) else None
+    return Region(column=column, values=list(values), key=bounds) if column else Region()
 
 
 def _with_types(batch: Any, types: Any) -> Any:
     """The batch's own columns, in the types that the table has for them."""
-    return in_shape(
-        batch, pa.schema(types.field(each.name) if each.name in types.names else each for each in batch.schema)
-    )
+    fields = (types.field(each.name) if each.name in types.names else each for each in batch.schema)
+    return in_shape(batch, pa.schema(fields))

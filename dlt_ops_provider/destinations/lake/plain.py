@@ -54,9 +54,7 @@ class PlainTable(LakeTable):
         if not (self._keys(_FIRST_FEW) or self.keys):
             return None
         columns = (each for each in self.table["columns"].values() if is_complete_column(each))
-        return pa.schema(
-            [pa.field(each["name"], self.arrow_type(each), each.get("nullable", True)) for each in columns]
-        )
+        return pa.schema(pa.field(each["name"], self.arrow_type(each), each.get("nullable", True)) for each in columns)
 
     @cached_property
     def keys(self) -> dict[str, int]:
@@ -68,9 +66,8 @@ class PlainTable(LakeTable):
         by_format = defaultdict(list)
         for key in self.keys:
             by_format[_format_of(key)].append(key)
-        parquet = self.parquet(
-            engine, {key: (self.bucket.root + key, self.keys[key]) for key in by_format.pop("parquet", ())}
-        )
+        paths = {key: (self.bucket.root + key, self.keys[key]) for key in by_format.pop("parquet", ())}
+        parquet = self.parquet(engine, paths)
         if not by_format:
             return parquet
         parts = [parquet]
@@ -79,9 +76,9 @@ class PlainTable(LakeTable):
             parts.append(ds.dataset(read_text_files(engine, form, files, self.shape, self.table), parquet.schema))
         return ds.dataset(parts)
 
-    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging, *, columnar: bool) -> None:
+    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging) -> None:
         """`batches` are in the order of their `PART`, which is null or missing for new rows."""
-        new = formats.choose(write.table, self.client.capabilities, columnar=columnar)
+        new = formats.choose(write.table, self.client.capabilities, columnar=self.name in staging.load.columnar)
         for part, group in groupby(_by_part(batches), itemgetter(0)):
             rows = (in_shape(batch, shape) for _, batch in group)
             self._stage_files(write, rows, _format_of(part) or new, part, staging)
@@ -107,7 +104,7 @@ class PlainTable(LakeTable):
     def _stage_files(self, write: Write, rows: Iterable[Any], form: str, part: str | None, staging: Staging) -> None:
         written = formats.write(rows, write.table, form, staging.folder, self.client.capabilities)
         for number, file in enumerate(written):
-            key = file_key(self.client, self.schema_name, file.name, staging.load_id, staging.created_at)
+            key = file_key(self.client, self.schema_name, file.name, staging.load.id, staging.load.created_at)
             if part:
                 stem, extension = (each.rpartition(f".{form}") for each in (part, key))
                 file_id = f".{file.name.split('.')[-3]}" if number else ""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fsspec.asyn import sync
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 
 from dlt_ops_provider.destinations.lake.bucket import OURS, Bucket, Content, Entry
 from dlt_ops_provider.errors import ConfigError, DestinationCapabilityError
@@ -21,7 +22,7 @@ class S3Bucket(Bucket):
     """Conditions are S3's own: `If-Match` and `If-None-Match`."""
 
     def __init__(self, root: str, s3fs: Any) -> None:
-        super().__init__(root)
+        super().__init__(root, PyFileSystem(FSSpecHandler(s3fs)))
         self._fs = s3fs
         self._bucket, _, self._prefix = self.root.partition("/")
         self._unquotes_etags = False
@@ -84,12 +85,6 @@ class S3Bucket(Bucket):
         if keys:
             self._fs.get([self.root + key for key in keys], list(map(str, paths)))
         return paths
-
-    @property
-    def filesystem(self) -> Any:
-        from pyarrow.fs import FSSpecHandler, PyFileSystem
-
-        return PyFileSystem(FSSpecHandler(self._fs))
 
     def _put_if(self, key: str, data: bytes, etag: str | None) -> object:
         """The store's error code if it refuses the condition, or else None."""

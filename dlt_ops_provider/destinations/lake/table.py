@@ -10,12 +10,14 @@ from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from dlt.common.data_writers.escape import escape_postgres_identifier as quote_name
 from dlt.common.libs.pyarrow import get_py_arrow_datatype
 from dlt.common.schema.typing import TColumnSchema, TTableSchemaColumns
 from dlt.common.time import get_context_timezone_name
 from pyarrow.fs import LocalFileSystem
 from pydantic import BaseModel
 
+from dlt_ops_provider.destinations.apply.transaction import Load
 from dlt_ops_provider.destinations.lake.bucket import Bucket
 from dlt_ops_provider.destinations.lake.engine import Engine, in_shape, parquet_files
 from dlt_ops_provider.errors import DestinationCapabilityError
@@ -45,7 +47,7 @@ class Region(BaseModel):
         """For DuckDB and for Delta. It is never null."""
         if not self.column:
             return "TRUE"
-        column, named = _quoted(self.column), [_text(value) for value in self.values if value is not None]
+        column, named = quote_name(self.column), [_text(value) for value in self.values if value is not None]
         conditions = []
         if named:
             conditions.append(f"({column} IS NOT NULL AND {column} IN ({', '.join(named)}))")
@@ -53,7 +55,7 @@ class Region(BaseModel):
             conditions.append(f"{column} IS NULL")
         old = f"({' OR '.join(conditions) or 'FALSE'})"
         if self.key:
-            name, low, high = _quoted(self.key[0]), *self.key[1:]
+            name, low, high = quote_name(self.key[0]), *self.key[1:]
             old = f"({old} AND {name} IS NOT NULL AND {name} >= {low} AND {name} <= {high})"
         return f"{old} OR ({column} IS NOT NULL AND {column} = {_text(self.load_id)})" if self.load_id else old
 
@@ -81,9 +83,7 @@ class Staging:
     folder: Path
     add: Callable[[Path], str]
     """Uploads a file of `folder`, and returns its key."""
-    load_id: str
-    created_at: Any
-    """When the load began, for a layout that has the date."""
+    load: Load
 
 
 class LakeTable(ABC):
@@ -129,7 +129,7 @@ class LakeTable(ABC):
     def publish(self, commit: int, write: Write, files: Sequence[Path], is_due: Callable[[], bool]) -> None:
         """`files` has `write.rows`. `is_due` is asked once the table's version has been read."""
 
-    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging, *, columnar: bool) -> None:
+    def stage(self, write: Write, shape: Any, batches: Iterable[Any], staging: Staging) -> None:
         """Fill in a write with the rows that it adds. Whatever the format would refuse later is refused here."""
         with pq.ParquetWriter(file := staging.folder / f"{self.name}.parquet", shape) as writer:
             for batch in batches:
@@ -207,10 +207,6 @@ def worth_joining(sizes: Sequence[int], partitions: int) -> bool:
 def _kind(arrow: Any) -> Any:
     """Without what formats spell in their own ways, such as large strings and the names inside lists."""
     return "nested" if pa.types.is_nested(arrow) else arrow_column(arrow)
-
-
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
 
 
 def _text(value: str) -> str:

@@ -123,6 +123,12 @@ def poll(condition: Callable[[], bool], deadline: float, longest_pause: float = 
     return True
 
 
+def wait_for(condition: Callable[[], bool], name: str, lock_timeout: timedelta, longest_pause: float) -> None:
+    """Poll for something that the holder of the lock `name` is in the way of."""
+    if not poll(condition, time.monotonic() + lock_timeout.total_seconds(), longest_pause):
+        raise busy(name, lock_timeout)
+
+
 def busy(name: str, lock_timeout: timedelta) -> DestinationBusyError:
     return DestinationBusyError(
         f"another load held the lock on {name} for more than {lock_timeout.total_seconds():g} s; "

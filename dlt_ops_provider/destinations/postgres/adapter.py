@@ -16,8 +16,8 @@ from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.locks.lease import busy
 from dlt_ops_provider.destinations.postgres.grants import Grants
 from dlt_ops_provider.destinations.postgres.session import Endpoint, configure, scalar
-from dlt_ops_provider.destinations.schema.live import from_information_schema, names_in_information_schema
-from dlt_ops_provider.dlt_bridge.postgres import around_resets, as_database_errors
+from dlt_ops_provider.destinations.schema import live
+from dlt_ops_provider.dlt_bridge.clients import around_resets, as_database_errors
 from dlt_ops_provider.errors import ConnectionLostError
 
 # In this order: once the share is held, a successor cannot start until this connection closes.
@@ -104,10 +104,10 @@ class PostgresAdapter(DestinationAdapter):
         self.execute("SET enable_nestloop = off")
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
-        return from_information_schema(self, tables)
+        return live.columns(self, tables)
 
     def table_names(self) -> set[str]:
-        return names_in_information_schema(self)
+        return live.table_names(self)
 
     def views_on(self, table: str, column: str | None = None) -> list[str]:
         query = (

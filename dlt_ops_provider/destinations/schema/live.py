@@ -1,7 +1,7 @@
 """What a destination's tables are now, which dlt only remembers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from sqlglot import exp
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.tables.types import SINGLE
 
+_IN_DATASET = "table_catalog = current_database() AND table_schema = %s"
 _SPELLINGS: dict[str, TColumnSchema] = {
     "text|varchar|character varying|character": {"data_type": "text"},
     "json|jsonb": {"data_type": "json"},
@@ -34,28 +35,40 @@ _SPELLINGS: dict[str, TColumnSchema] = {
 _TYPES = {name: column for names, column in _SPELLINGS.items() for name in names.split("|")}
 
 
-def from_information_schema(adapter: DestinationAdapter, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
-    """For DuckDB and Postgres. dlt's own reading leaves out the widths of integers, floats, text and times."""
-    names = list(tables)
-    query = (
-        "SELECT table_name, column_name, is_nullable, data_type, numeric_precision, numeric_scale, "
-        "character_maximum_length, datetime_precision FROM information_schema.columns "
-        "WHERE table_catalog = current_database() AND table_schema = %s "
-        f"AND table_name IN ({', '.join(['%s'] * len(names))}) ORDER BY table_name, ordinal_position"
-    )
+def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
+    """Without a `data_type` for a type that dlt lacks, such as `uuid`. The destination converts what it is sent."""
+    column = _TYPES.get(name.lower() if "[" in name else name.lower().partition("(")[0], {})
+    sizes: dict[Any, Sequence[Any]] = {
+        "decimal": (digits, scale) if digits else (),
+        "text": (length,) if length else (),
+        **dict.fromkeys(("timestamp", "time"), (second_digits,) if second_digits not in (None, 6) else ()),
+    }
+    return {**column, **dict(zip(("precision", "scale"), sizes.get(column.get("data_type"), ()), strict=False))}
+
+
+def columns(
+    adapter: DestinationAdapter, tables: Iterable[str], describe: Callable[..., Any] = _column
+) -> dict[str, TTableSchemaColumns]:
+    """From `information_schema`. dlt's own reading leaves out the widths of integers, floats, text and times."""
+    fold = adapter.client.capabilities.casefold_identifier
+    names = {fold(name): name for name in tables}
     if not names:
         return {}
+    query = (
+        "SELECT table_name, column_name, is_nullable, data_type, numeric_precision, numeric_scale, "
+        f"character_maximum_length, datetime_precision FROM information_schema.columns WHERE {_IN_DATASET} "
+        f"AND table_name IN ({', '.join(['%s'] * len(names))}) ORDER BY table_name, ordinal_position"
+    )
     found: dict[str, TTableSchemaColumns] = defaultdict(dict)
-    for table, name, nullable, *kind in adapter.execute(query, adapter.client.sql_client.dataset_name, *names):
-        found[table][name] = _column(*kind) | {"name": name, "nullable": nullable == "YES"}
+    for table, stored, nullable, *kind in adapter.execute(query, fold(adapter.client.sql_client.dataset_name), *names):
+        name = stored.lower() if fold(stored.lower()) == stored else stored
+        found[names[table]][name] = describe(*kind) | {"name": name, "nullable": nullable == "YES"}
     return dict(found)
 
 
-def names_in_information_schema(adapter: DestinationAdapter) -> set[str]:
-    query = "SELECT table_name FROM information_schema.tables WHERE table_catalog = current_database()"
-    return {
-        name for (name,) in adapter.execute(f"{query} AND table_schema = %s", adapter.client.sql_client.dataset_name)
-    }
+def table_names(adapter: DestinationAdapter) -> set[str]:
+    query = f"SELECT table_name FROM information_schema.tables WHERE {_IN_DATASET}"
+    return {name for (name,) in adapter.execute(query, adapter.client.sql_client.dataset_name)}
 
 
 def views_reading(views: Iterable[Sequence[str]], dataset: str, table: str, dialect: str) -> list[str]:
@@ -68,14 +81,3 @@ def views_reading(views: Iterable[Sequence[str]], dataset: str, table: str, dial
             if (dataset.lower(), table.lower()) in read:
                 found.append(f"{home}.{name}")
     return sorted(found)
-
-
-def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
-    """Without a `data_type` for a type that dlt lacks, such as `uuid`. The destination converts what it is sent."""
-    column = _TYPES.get(name.lower() if "[" in name else name.lower().partition("(")[0], {})
-    sizes: dict[Any, Sequence[Any]] = {
-        "decimal": (digits, scale) if digits else (),
-        "text": (length,) if length else (),
-        **dict.fromkeys(("timestamp", "time"), (second_digits,) if second_digits not in (None, 6) else ()),
-    }
-    return {**column, **dict(zip(("precision", "scale"), sizes.get(column.get("data_type"), ()), strict=False))}

@@ -6,13 +6,13 @@ the old rows break, and never drops a NOT NULL.
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 from dlt.common.schema import Schema, utils
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.schema.retyping import Retyping
-from dlt_ops_provider.errors import StaleRunError
-from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.errors import SchemaError, StaleRunError
+from dlt_ops_provider.tables.changes import Change, limit, type_of_column
 from dlt_ops_provider.tables.types import can_store
 
 
@@ -41,11 +41,9 @@ class Migration:
         self.new: dict[str, list[str] | None] = {}
         """For each table, the columns that it gains; None if the table itself is new."""
         for name, live in self._live.items():
-            self.new[name] = (
-                [key for key in schema.get_table_columns(name) if key.lower() not in live] if live else None
-            )
-        self._retyping = Retyping(adapter, changes, self._live)
-        self.retyped = self._retyping.changes
+            missing = [key for key in schema.get_table_columns(name) if key.lower() not in live]
+            self.new[name] = missing if live else None
+        self.retyped = list(self._retypings(changes))
         for name in tables:
             self._refuse_changed_types(name)
 
@@ -54,27 +52,48 @@ class Migration:
         if table not in self._live:
             return None
         retyped = {each.column for each in self.retyped if each.table == table}
-        return [
-            key
-            for key in self.schema.get_table_columns(table)
-            if key.lower() in self._live[table] and key not in retyped
-        ]
+        present = [key for key in self.schema.get_table_columns(table) if key.lower() in self._live[table]]
+        return [key for key in present if key not in retyped]
 
     def apply(self) -> None:
         adapter = self._adapter
-        self._retyping.apply()
+        # All of these statements are made first, as making one can refuse the change.
+        by_table = groupby(self.retyped, lambda each: each.table)
+        for statement in [each for table, changes in by_table for each in adapter.retyping(table, list(changes))]:
+            adapter.execute(statement)
         self._add([name for name, added in self.new.items() if added is None], nullable=not adapter.drops_not_null)
         self._add([name for name, added in self.new.items() if added], nullable=True)
         if adapter.drops_not_null:
-            for table, column in self._no_longer_required():
-                adapter.execute(
-                    f"ALTER TABLE {adapter.stored_table(table)} ALTER COLUMN {adapter.quote(column)} DROP NOT NULL"
-                )
+            for table in self._live:
+                self._drop_not_null(table)
 
     def verify(self) -> None:
         """Have dlt refuse the names, types and merge strategies that the destination lacks."""
         with self._using(self.schema):
             self._adapter.client.verify_schema(list(self.new), [])
+
+    def _retypings(self, changes: Sequence[Change]) -> Iterator[Change]:
+        """The changes of type that the tables do not have yet, table by table, each from the type that is there."""
+        adapter, capabilities = self._adapter, self._adapter.client.capabilities
+        for change in sorted((each for each in changes if each.retypes), key=lambda each: each.table):
+            column = change.column or ""
+            found = self._live.get(change.table, {}).get(column.lower(), {})
+            if not found.get("data_type") or can_store(found, change.to, capabilities):  # type: ignore[arg-type]
+                continue
+            was = type_of_column(found)
+            if was["data_type"] != change.was["data_type"] and change.to["data_type"] != "text":
+                continue  # it has become something else since
+            if adapter.views_block and (views := adapter.views_on(change.table, column)):
+                raise SchemaError(
+                    f"column {change.label} cannot change its type while view(s) {', '.join(views)} use it. Nothing "
+                    "was changed. Drop them, try again, and create them anew"
+                )
+            if (bound := limit(was, change.to, capabilities)) and adapter.largest(change.table, column) >= bound:
+                raise SchemaError(
+                    f"column {change.label} now has a value that is too large for {change.to['data_type']}. Nothing "
+                    "was changed. Run the source again, and it finds a type that holds them all"
+                )
+            yield change.model_copy(update={"was": was})
 
     def _refuse_changed_types(self, table: str) -> None:
         columns = self.schema.get_table_columns(table)
@@ -86,11 +105,11 @@ class Migration:
                     "Nothing was loaded; clear the run from extract, or let the next run pick up these rows."
                 )
 
-    def _no_longer_required(self) -> Iterator[tuple[str, str]]:
-        for table, live in self._live.items():
-            for key, column in self.schema.get_table_columns(table).items():
-                if utils.is_nullable_column(column) and live.get(key.lower(), {}).get("nullable") is False:
-                    yield table, key
+    def _drop_not_null(self, table: str) -> None:
+        adapter, name = self._adapter, self._adapter.stored_table(table)
+        for key, column in self.schema.get_table_columns(table).items():
+            if utils.is_nullable_column(column) and self._live[table].get(key.lower(), {}).get("nullable") is False:
+                adapter.execute(f"ALTER TABLE {name} ALTER COLUMN {adapter.quote(key)} DROP NOT NULL")
 
     def _add(self, tables: Sequence[str], *, nullable: bool) -> None:
         """Create tables, or add their missing columns."""

@@ -12,7 +12,7 @@ from dlt.destinations.sql_client import SqlClientBase
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.files import has_json
-from dlt_ops_provider.destinations.schema.live import views_reading
+from dlt_ops_provider.destinations.schema import live
 from dlt_ops_provider.destinations.snowflake import tables as snowflake_tables
 from dlt_ops_provider.destinations.snowflake.lease import SnowflakeLeaseRow
 from dlt_ops_provider.dlt_bridge.clients import around_connecting
@@ -31,7 +31,7 @@ class SnowflakeAdapter(DestinationAdapter):
         self._records: dict[str, SnowflakeLeaseRow] = {}
         # After an error, dlt may put a new session in the place of ours.
         around_connecting(client.sql_client, lambda _: self.fence(client.sql_client))
-        snowflake_tables.copy_without_null_if(client.sql_client)
+        self.patch_client(client)
 
     @classmethod
     def adjust_capabilities(cls, capabilities: DestinationCapabilitiesContext) -> None:
@@ -100,12 +100,12 @@ class SnowflakeAdapter(DestinationAdapter):
         return f"snowflake://{credentials.host}", f"{credentials.database.upper()}.{schema}"
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
-        return snowflake_tables.columns(self, tables)
+        return live.columns(self, tables, snowflake_tables.column_type)
 
     def views_on(self, table: str, column: str | None = None) -> list[str]:
         query = "SELECT lower(table_schema), lower(table_name), view_definition FROM INFORMATION_SCHEMA.VIEWS"
         views = self.execute(f"{query} WHERE view_definition IS NOT NULL")  # only a view's owner is shown its text
-        return views_reading(views, self.client.sql_client.dataset_name, table, "snowflake")
+        return live.views_reading(views, self.client.sql_client.dataset_name, table, "snowflake")
 
     def retyping(self, table: str, changes: Sequence[Change]) -> list[str]:
         return [snowflake_tables.retyping(self, table, changes)]

@@ -1,11 +1,10 @@
 """Snowflake's tables: their columns' types, how a column gets another, and how files are copied into them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from dlt.common.schema.typing import TColumnSchema, TTableSchemaColumns
+from dlt.common.schema.typing import TColumnSchema
 from dlt.destinations.impl.snowflake.factory import SnowflakeTypeMapper
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
@@ -50,24 +49,6 @@ def copy_without_null_if(sql_client: Any) -> None:
     sql_client.execute_sql = execute
 
 
-def columns(adapter: DestinationAdapter, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
-    """dlt's own reading leaves out the sizes of text and times, and takes a type that it lacks for text."""
-    fold = adapter.client.capabilities.casefold_identifier
-    names = {fold(name): name for name in tables}
-    if not names:
-        return {}
-    query = (
-        "SELECT table_name, column_name, is_nullable, data_type, numeric_precision, numeric_scale, "
-        "character_maximum_length, datetime_precision FROM INFORMATION_SCHEMA.COLUMNS WHERE table_schema = %s "
-        f"AND table_name IN ({', '.join(['%s'] * len(names))}) ORDER BY table_name, ordinal_position"
-    )
-    found: dict[str, TTableSchemaColumns] = defaultdict(dict)
-    for table, stored, nullable, *kind in adapter.execute(query, _schema(adapter), *names):
-        name = stored.lower() if fold(stored.lower()) == stored else stored
-        found[names[table]][name] = _column(*kind) | {"name": name, "nullable": nullable == "YES"}
-    return dict(found)
-
-
 def retyping(adapter: DestinationAdapter, table: str, changes: Sequence[Change]) -> str:
     """One statement, as DDL has no transactions."""
     name, kinds = adapter.stored_table(table), {adapter.quote(c.column or ""): adapter.sql_type(c) for c in changes}
@@ -81,7 +62,7 @@ def retyping(adapter: DestinationAdapter, table: str, changes: Sequence[Change])
     ((key, is_transient),) = adapter.execute(
         "SELECT clustering_key, is_transient FROM INFORMATION_SCHEMA.TABLES "
         "WHERE table_schema = %s AND table_name = %s",
-        _schema(adapter),
+        adapter.client.sql_client.fully_qualified_dataset_name(quote=False),
         adapter.client.capabilities.casefold_identifier(table),
     )
     casts = ", ".join(
@@ -120,11 +101,7 @@ def _refusal(change: Change, why: str) -> SchemaError:
     )
 
 
-def _schema(adapter: DestinationAdapter) -> str:
-    return adapter.client.sql_client.fully_qualified_dataset_name(quote=False)
-
-
-def _column(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
+def column_type(name: str, digits: int | None, scale: int | None, length: int | None, second_digits: int | None) -> Any:
     """Without a `data_type` for a type that dlt lacks."""
     if name == "NUMBER":
         is_bigint = (digits, scale) == _BIGINT

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Any
 
 from dlt_ops_provider.testing.forms import FORMS
@@ -91,9 +91,8 @@ def write(shop: Workshop, setup: Setup, tick: int, source: str = "shop") -> None
     checks = f'on_failure = "{setup.policy}"\ncolumns.flaw = {{ not_null = true, max = {setup.worst} }}\nschema = {{}}'
     settings += [f"[sources.{source}.dlt_ops.assertions.{setup.name}]", checks]
     shop.source(name=source, code=code, config="\n".join(settings))
-    (shop.root / f"sales/source/{source}.stock").write_bytes(
-        pickle.dumps(items(setup, [STOCK]) if setup.shared else [{"tick": tick}])
-    )
+    stock = items(setup, [STOCK]) if setup.shared else [{"tick": tick}]
+    (shop.root / f"sales/source/{source}.stock").write_bytes(pickle.dumps(stock))
 
 
 def items(setup: Setup, versions: list[Version]) -> list[Any]:
@@ -119,11 +118,9 @@ def start_given(shop: Workshop, setup: Setup) -> int:
         return int(value) - 8
     if isinstance(value, str | int):
         value = datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
-    return (
-        (value - START).days
-        if isinstance(value, datetime)
-        else (date.fromordinal(value.toordinal()) - START.date()).days
-    )
+    if isinstance(value, datetime):
+        return (value - START).days
+    return int(value.toordinal() - START.toordinal())
 
 
 def described(setup: Setup, row: Version) -> tuple[Any, ...]:

@@ -19,8 +19,6 @@ def orders():
 def shop_source():
     return orders, dlt.resource([{"id": 1}, {"id": 2}], name="customers", **HINTS)
 """
-
-
 EVERY_KIND = """
 unique_in_table = ["id"]
 columns.customerId.relationships = "customers.id"

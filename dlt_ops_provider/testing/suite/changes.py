@@ -6,9 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from dlt_ops_provider.errors import (
-    AssertionFailedError,
-)
+from dlt_ops_provider.errors import AssertionFailedError
 from dlt_ops_provider.testing.forms import Row
 from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.suite.steps import MERGE, dying, merging, noon, output
@@ -39,10 +37,8 @@ class ChangeTests:
             shop.source(hints, before=model + "    placed: datetime\n")
             shop.run([{"id": 2, "placed": "2026-01-01T00:00:00Z"}])
             shop.run()
-            assert shop.select("orders", id="bigint", placed="timestamp") == [
-                (1, None),
-                (2, datetime(2026, 1, 1, tzinfo=UTC)),
-            ]
+            placed = shop.select("orders", id="bigint", placed="timestamp")
+            assert placed == [(1, None), (2, datetime(2026, 1, 1, tzinfo=UTC))]
 
     def test_a_frozen_source_lists_its_changes_and_takes_them_once_accepted(self, shop: Workshop) -> None:
         shop.source()
@@ -52,9 +48,8 @@ class ChangeTests:
         with pytest.raises(AssertionFailedError, match=r"dlt-ops schema accept -s shop$") as refusal:
             shop.run(second)
         if wider:
-            assert "\n  orders.amount: wider type, from bigint to double; 1 row(s), such as 10.5\n" in str(
-                refusal.value
-            )
+            line = "\n  orders.amount: wider type, from bigint to double; 1 row(s), such as 10.5\n"
+            assert line in str(refusal.value)
         assert waiting(shop) == dict.fromkeys(wider, "wider") | {"orders.note": "new_column"}
 
         assert shop.cli("schema", "accept", "-s", "shop").exit_code == 1  # no answer is a no

@@ -9,13 +9,7 @@ import pyarrow as pa
 import pytest
 from dlt.common.wei import Wei
 
-from dlt_ops_provider.errors import (
-    AssertionFailedError,
-    ConfigError,
-    PartialLoadError,
-    SourceError,
-    StaleRunError,
-)
+from dlt_ops_provider.errors import AssertionFailedError, ConfigError, PartialLoadError, SourceError, StaleRunError
 from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
@@ -185,12 +179,8 @@ class LoadTests:
         assert shop.column("group_byx", "select_all_orders") == [key]
         plain = {"nul": "a\0b", "nan": "NaN", "price": "1.10", "blob": "/wA=", "order": "\ud800"}
         assert shop.rejected() == [({"Group 'By'": key, **plain}, f"duplicate key Group 'By'={key!r}")]
-        assert json.loads(shop.column("row_types", "_dlt_rejected")[0]) == [
-            [[], "page"],
-            [["nan"], "float"],
-            [["price"], "decimal"],
-            [["blob"], "base64"],
-        ]
+        types = json.loads(shop.column("row_types", "_dlt_rejected")[0])
+        assert types == [[[], "page"], [["nan"], "float"], [["price"], "decimal"], [["blob"], "base64"]]
         assert shop.column("violation", "_dlt_ops_checks") == [f"duplicate key Group 'By'={key!r}"]
 
     def test_the_pages_up_to_a_checkpoint_land_and_the_next_run_carries_on(self, shop: Workshop) -> None:

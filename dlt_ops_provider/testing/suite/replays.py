@@ -31,10 +31,8 @@ def replay(shop: Workshop, *more: str) -> tuple[int, int]:
 
 
 def open_ids(shop: Workshop) -> list[int]:
-    return sorted(
-        entry["row"]["id"]
-        for entry in json.loads(shop.cli("quarantine", "list", "-s", "shop", "--json").stdout)["rows"]
-    )
+    listed = json.loads(shop.cli("quarantine", "list", "-s", "shop", "--json").stdout)
+    return sorted(entry["row"]["id"] for entry in listed["rows"])
 
 
 class ReplayTests:

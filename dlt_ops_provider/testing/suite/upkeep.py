@@ -5,9 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dlt_ops_provider.errors import (
-    AssertionFailedError,
-)
+from dlt_ops_provider.errors import AssertionFailedError
 from dlt_ops_provider.operations.access import open_store
 from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.suite.steps import days, noon, output
@@ -29,24 +27,8 @@ FAMILY = """
     def shop_source():
         return orders, details, stores
 """
-
-
 ROWS = [{"id": day, "at": datetime(2026, 1, day, tzinfo=UTC), "lines": [1]} for day in (1, 2)]
-
-
-BACKFILL = (
-    "pipeline",
-    "backfill",
-    "shop",
-    "--from",
-    "2026-01-01",
-    "--to",
-    "2026-01-02",
-    "--chunk",
-    "1d",
-    "-r",
-    "orders",
-)
+BACKFILL = "pipeline backfill shop --from 2026-01-01 --to 2026-01-02 --chunk 1d -r orders"
 
 
 class UpkeepTests:
@@ -71,10 +53,8 @@ class UpkeepTests:
         old = datetime.now(UTC) - timedelta(days=200)
         shop.run(rows[:2], started_at=old)
         shop.run(rows, window=days(2, 5), started_at=old + timedelta(days=1))
-        assert shop.runs("records_extracted, records_loaded, records_rejected, records_skipped") == [
-            (2, 2, 0, 0),
-            (4, 2, 1, 1),
-        ]
+        counts = shop.runs("records_extracted, records_loaded, records_rejected, records_skipped")
+        assert counts == [(2, 2, 0, 0), (4, 2, 1, 1)]
         assert "No run is that old" in shop.cli("pipeline", "prune", "--older-than", "300d", "-y").output
         assert shop.cli("pipeline", "prune", "--older-than", "180d").exit_code != 0
         assert "Deleted 2 run(s)" in shop.cli("pipeline", "prune", "--older-than", "180d", "-y").output
@@ -87,14 +67,14 @@ class UpkeepTests:
     def test_cleaning_a_resource_starts_it_and_its_family_afresh(self, shop: Workshop) -> None:
         shop.source(code=FAMILY)
         shop.run(ROWS)
-        shop.cli(*BACKFILL)
+        shop.cli(*BACKFILL.split())
         clean = ("pipeline", "clean", "-s", "shop", "-r", "details")
         assert "tables: " in shop.cli(*clean, "--dry-run").output
         assert (shop.cli(*clean).exit_code, shop.column()) == (1, [1, 2])
 
         assert shop.cli(*clean, "--auto-approve").exit_code == 0
         assert {name for name in shop.warehouse.tables() if not name.startswith("_dlt")} == {"stores"}
-        assert "1 completed" in shop.cli(*BACKFILL).output
+        assert "1 completed" in shop.cli(*BACKFILL.split()).output
         shop.run()
         assert [shop.column(table=name) for name in ("orders", "details", "stores")] == [[1, 2], [1, 2], [1]]
         assert shop.runs() == ["completed"] * 4
