@@ -88,7 +88,7 @@ class Neighbours:
             with suppress(DestinationUndefinedEntity):
                 return len(client.list_table_files(table))
             return 0
-        rows = self._select("count(*)", table)
+        rows = self.select("count(*)", table)
         return int(rows[0][0]) if rows else 0
 
     @cached_property
@@ -104,11 +104,12 @@ class Neighbours:
         normalize = client.schema.naming.normalize_path
         if not isinstance(client, SqlJobClientBase):
             return sorted(stored_names(client, normalize(table))) if isinstance(client, FSClientBase) else []
-        found = self._select(f"DISTINCT {client.sql_client.escape_column_name(normalize(column))}", normalize(table))
+        found = self.select(f"DISTINCT {client.sql_client.escape_column_name(normalize(column))}", normalize(table))
         return sorted(name for (name,) in found)
 
-    def _select(self, what: str, table: str) -> Sequence[Sequence[Any]]:
+    def select(self, what: str, table: str, condition: str = "1 = 1") -> Sequence[Sequence[Any]]:
+        """No rows where the table does not exist."""
         with suppress(DestinationUndefinedEntity):
             sql = (self._target.adapter or self._target).client.sql_client
-            return list(sql.execute_sql(f"SELECT {what} FROM {sql.make_qualified_table_name(table)}") or ())
+            return sql.execute_sql(f"SELECT {what} FROM {sql.make_qualified_table_name(table)} WHERE {condition}") or []
         return []

@@ -15,6 +15,7 @@ from dlt_ops_provider.destinations.apply.transaction import Load
 from dlt_ops_provider.destinations.apply.unchanged import is_unchanged
 from dlt_ops_provider.destinations.schema.migration import Migration, tables_lacking_columns
 from dlt_ops_provider.destinations.target import LiveTables, Target
+from dlt_ops_provider.destinations.unfinished import refuse_unfinished
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, new_package
 from dlt_ops_provider.errors import PartialLoadError, RowCountError, StaleRunError
 from dlt_ops_provider.rows.cursor.windows import refuse_partial
@@ -85,6 +86,7 @@ class Landing:
     def load_with_dlt(self) -> None:
         """On a destination without an adapter."""
         self._refuse_taken()
+        refuse_unfinished(self._target, self._schema.name, self._manifest.load_id, self._files)
         pipeline, schema, load = self._target.pipeline, self._schema, self._load()
         with capabilities_of(pipeline) as capabilities, new_package(pipeline, load.id, schema, self._state) as folder:
             for name, found in self._files.items():

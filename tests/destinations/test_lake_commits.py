@@ -105,6 +105,24 @@ def test_a_refresh_that_dies_between_its_tables_and_its_cursor_repeats_no_row(sh
     assert landed(shop) == ([(2, 2)], [2])
 
 
+@pytest.mark.parametrize("form", ["parquet"])
+def test_a_replace_of_plain_files_never_shows_old_and_new_rows_together_or_none(shop):
+    shop.source()
+    for number in (1, 2):
+        shop.run([{"id": number}])
+    shop.feed([{"id": 3}])
+    seen, copy = [], LocalBucket.copy
+
+    def copy_and_look(*arguments):
+        seen.append(shop.column())
+        copy(*arguments)
+        seen.append(shop.column())
+
+    with patch.object(LocalBucket, "copy", copy_and_look):
+        shop.run(trigger="refresh")
+    assert (seen, shop.column()) == ([[1], [3]], [3])
+
+
 @pytest.mark.parametrize("form", ["delta"])
 def test_a_table_that_is_compacted_before_a_commit_is_published_ends_right(shop):
     shop.source(MERGE, arguments=CURSOR)

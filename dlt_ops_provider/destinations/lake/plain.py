@@ -89,13 +89,15 @@ class PlainTable(LakeTable):
         elif not write.copies and shape.names != self.shape.names and self._takes_empty_files:
             self._stage_files(write, [], "parquet", None, staging)  # or no file would show the new columns
         write.deletes = sorted({*write.deletes} - {*write.copies.values()})
+        if write.deletes and len(write.deletes) == len(self.keys):
+            _overwrite_one(write)
 
     def publish(self, commit: int, write: Write, files: Sequence[Path], is_due: Callable[[], bool]) -> None:
-        """The new files come first, so that no reader finds the table empty."""
+        """The old files go first, so that no reader finds a row beside the one that replaces it."""
         if is_due():
+            self.bucket.delete(write.deletes)
             for staged, key in write.copies.items():
                 self.bucket.copy(staged, key)
-            self.bucket.delete(write.deletes)
 
     @property
     def _takes_empty_files(self) -> bool:
@@ -118,6 +120,17 @@ class PlainTable(LakeTable):
 
     def _keys(self, limit: int | None) -> dict[str, int]:
         return {key: size for key, size in self.files(limit).items() if _format_of(key)}
+
+
+def _overwrite_one(write: Write) -> None:
+    """Where all files go, the first new one takes an old one's name. Then the table is never empty."""
+    staged, key = next(iter(write.copies.items()))
+    extension = key[key.rfind(f".{_format_of(key)}") :]
+    for old in write.deletes:
+        if Path(old).parent == Path(key).parent and old.endswith(extension):
+            write.copies[staged] = old
+            write.deletes.remove(old)
+            return
 
 
 def _format_of(key: str | None) -> str:
