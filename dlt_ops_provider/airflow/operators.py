@@ -108,7 +108,7 @@ class DltStageOperator(BaseOperator):
         return result
 
     def _states(self, context: Context) -> dict[str, str | None]:
-        """Of the DAG run's tasks, by their ids."""
+        """The state of each task in this DAG run, by task id."""
         task_instance: Any = context["ti"]
         states = task_instance.get_task_states(task_instance.dag_id, run_ids=[task_instance.run_id])
         return dict(states.get(task_instance.run_id, {}))
@@ -120,7 +120,7 @@ class DltStageOperator(BaseOperator):
         return any(states.get(each.task_id) in _ENDED for each in later if each.source == self.source)
 
     def _refuse_clearing(self, context: Context, earlier: Run) -> None:
-        """It hands on what it had, so the run's record stays as it was."""
+        """Fail, but first push the earlier record again, so that the later tasks see no change."""
         self._hand_on(context, earlier)
         where = "preflight" if not earlier.failure else "extract" if self.stage == "gate" else "it again"
         raise AirflowFailException(
@@ -258,18 +258,15 @@ class DltGateOperator(DltStageOperator):
     stage, follows, if_refused = "gate", "extract", CLEAR_FROM_EXTRACT
 
     def _run_stage(self, context: Context, run: Run) -> Run:
-        """An extract's folder goes when its run ends, so a gate that is cleared gives the verdict that it gave."""
+        """A gate that is cleared repeats its earlier verdict, as the extract's folder is deleted when the run ends."""
         stored = context["task_state_store"].get(XCOM_KEY)
         earlier = Run.model_validate(stored) if stored else None
-        if earlier and earlier.load_id == run.load_id and earlier.gated_load_id:
+        if not earlier or earlier.load_id != run.load_id:
+            return super()._run_stage(context, run)
+        if earlier.gated_load_id:
             self.log.info("This extract has already passed the gate")
             return earlier
-        if (
-            earlier
-            and earlier.load_id == run.load_id
-            and earlier.failure
-            and earlier.failure.kind == AssertionFailedError.__name__
-        ):
+        if earlier.failure and earlier.failure.kind == AssertionFailedError.__name__:
             said = (each.summary for each in earlier.results if each.outcome == "fail" and each.summary)
             error = AssertionFailedError("\n".join(["the gate has already refused this extract:", *said]))
             error.results = earlier.results
@@ -370,18 +367,16 @@ class DltLedgerOperator(DltStageOperator):
         """The record of the last stage that ran."""
         run: Run | None = None
         for stage in ("preflight", "extract", "gate", "load", "verify", "outcome"):
-            if not {"verify": run and run.verifies, "outcome": run and run.isolated}.get(stage, True):
+            if run and ((stage == "verify" and not run.verifies) or (stage == "outcome" and not run.isolated)):
                 continue
             task = self._nearest(stage) if stage in ("verify", "outcome") else self._upstream(stage)
             record = self._pull(context, task) if task else None
-            # A task that was not cleared with the ones before it still holds the record of an earlier attempt.
-            if record is None or (
-                run and (record.run_id, run.load_id or record.load_id) != (run.run_id, record.load_id)
-            ):
+            # A task that was not cleared with the ones before it still has the record of an earlier attempt.
+            is_outdated = run and record and (run.run_id != record.run_id or run.load_id not in (None, record.load_id))
+            if record is None or is_outdated:
                 died = f"task {task.task_id if task else stage!r} was killed or never started; see its log"
-                return (run or _new_run(context, self.source)).replace(
-                    failure=Failure(stage=stage, kind="TaskDied", message=died)
-                )
+                failure = Failure(stage=stage, kind="TaskDied", message=died)
+                return (run or _new_run(context, self.source)).replace(failure=failure)
             run = record
             if run.failure:
                 break

@@ -56,9 +56,9 @@ class Quote(NamedTuple):
         return cls(column, text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…", not is_scalar)
 
     @classmethod
-    def words(cls, text: str, column: str = "") -> "Quote":
+    def words(cls, text: str) -> "Quote":
         """What a plugin, a predicate or a database has said, which may quote anything."""
-        return cls(column, redact(text), True)
+        return cls("", redact(text), True)
 
     def is_hidden_by(self, sensitive: Sensitive) -> bool:
         return bool(sensitive) and (self.compound or sensitive.hides(self.column))

@@ -1,4 +1,4 @@
-"""What a check or a model promises of the rows, in a form in which one promise can be seen to include another."""
+"""What a check or a model guarantees about the rows, in a form that shows when one guarantee implies another."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""`schema diff` and `schema accept`. No lock is held between the two, while a person reads the changes."""
+"""`schema diff` and `schema accept`. No lock is kept between the two, while a person reads the changes."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -109,7 +109,7 @@ def malformed(request: Request, error: RequestValidationError) -> HTMLResponse:
 
 
 def _pipelines(dag_id: str, task_id: str) -> tuple[Pipeline, list[Pipeline]]:
-    """The one that is asked for, by default the first, and all that the DAG has."""
+    """The DAG's pipeline with that preflight task, or else its first; and all of the DAG's pipelines."""
     tasks = catalog.tasks_by_dag(dag_id).get(dag_id)
     if not (tasks and tasks.pipelines):
         raise HTTPException(404, "This DAG runs no dlt-ops source.")

@@ -34,7 +34,7 @@ class Tasks:
 
 
 _by_dag: dict[str, tuple[str, Tasks]] = {}
-"""With the hash of the serialized DAG that they were found in."""
+"""A cache of each DAG's tasks, with the hash of the serialized DAG that they were read from."""
 
 
 def tasks_by_dag(dag_id: str | None = None) -> dict[str, Tasks]:
@@ -75,7 +75,7 @@ def tasks_in(serialized: dict[str, Any]) -> Tasks:
 
 
 def latest_runs(dag_id: str | None = None) -> dict[str, DagRun]:
-    """By DAG, among its last few runs."""
+    """Each DAG's latest ordinary run that has ended, if one is among its last few runs."""
     newest_first = func.row_number().over(partition_by=StoredRun.dag_id, order_by=StoredRun.id.desc()).label("place")
     ended = select(StoredRun.id, newest_first).where(
         StoredRun.state.in_(("success", "failed")), StoredRun.run_type != "backfill"

@@ -36,7 +36,7 @@ class Pipeline:
     source: str
     dataset: str | None = None
     digest: str | None = field(default=None, compare=False)
-    """What its DAG carries of the project."""
+    """The project's settings, as stored in the serialized DAG."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _problem(error: DltOpsError) -> dict[str, Any]:
 
 @contextmanager
 def _loaded(pipeline: Pipeline) -> Iterator[tuple[Project, Source]]:
-    """From the project's folder, which may have `secrets.toml` too, or else from what the DAG carries."""
+    """Load the project from its folder, which may have `secrets.toml` too, or else from the digest in the DAG."""
     if os.access(pipeline.root / CONFIG_FILE, os.R_OK):
         yield (project := as_parsed(pipeline.root, pipeline.digest)), project.source(pipeline.source)
     elif pipeline.digest:
