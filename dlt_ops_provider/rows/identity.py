@@ -81,8 +81,8 @@ class Version(NamedTuple):
         """Of a quarantined row."""
         return cls(**json.loads(row_version or "{}"), load_id=load_id or "")
 
-    def in_window(self, window: Window) -> "Version":
-        return self._replace(window_end=window.end.astimezone(UTC).isoformat())
+    def in_window(self, window: Window | None) -> "Version":
+        return self._replace(window_end=window.end.astimezone(UTC).isoformat()) if window else self
 
     def to_json(self) -> str:
         """Without the load id, which a quarantined row has in a column, and without the defaults."""

@@ -27,19 +27,20 @@ from dlt_ops_provider.project.user_code import user_code_error
 from dlt_ops_provider.rows.normalize.drift import applied_changes
 from dlt_ops_provider.rows.package.closing import Closed, close
 from dlt_ops_provider.rows.package.package import Package
+from dlt_ops_provider.rows.package.replace_safety import emptied_tables
 from dlt_ops_provider.rows.pipe.checkpoints import Checkpoints
+from dlt_ops_provider.rows.pipe.isolation import Isolation
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.pipe.stream import stream
 from dlt_ops_provider.rows.pipe.wiring import limit_rows, wire
+from dlt_ops_provider.rows.quarantine.commit import QuarantineManifest
 from dlt_ops_provider.rows.quarantine.replay import Replay, row_by_row
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.reader import Conclusion
-from dlt_ops_provider.stages.handoff import Handoff, Manifest, QuarantineManifest, write_package
-from dlt_ops_provider.stages.isolation import Isolation
+from dlt_ops_provider.stages.handoff import Handoff, Manifest, write_package
 from dlt_ops_provider.stages.ownership import own_tables, refuse_taken
 from dlt_ops_provider.stages.plan import RunPlan, plan_run
 from dlt_ops_provider.stages.record import Run
-from dlt_ops_provider.stages.replace_safety import emptied_tables
 from dlt_ops_provider.stages.restore import Restored, restore
 from dlt_ops_provider.stages.source import checked_source
 from dlt_ops_provider.stages.stage import refuse_if_upgraded, stage

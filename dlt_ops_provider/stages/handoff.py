@@ -23,30 +23,16 @@ from pydantic import BaseModel
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.errors import DltOpsError, HandoffError, StaleRunError
 from dlt_ops_provider.project.scratch import state_dir
-from dlt_ops_provider.rows.quarantine.resource import Part
+from dlt_ops_provider.rows.quarantine.commit import QuarantineManifest
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.stage import refuse_if_upgraded
-from dlt_ops_provider.store.quarantine import RowState
 from dlt_ops_provider.tables.load import Deletion, TableLoad
 
 log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
 _SCHEMA, _STATE = "schema.json", "state.json"
-
-
-class QuarantineManifest(BaseModel):
-    """What a load's commit needs to know to close quarantined rows."""
-
-    parts: list[Part]
-    snapshots: list[str]
-    """The resources that have given all their rows, and so every open row that is still to be had."""
-    whole_files: list[str]
-    """The same, for files that were read from their start."""
-    closed: dict[str, RowState]
-    """By `row_key`, those that the extract itself has met."""
-    repaired: list[str]
 
 
 class Manifest(BaseModel):
@@ -76,11 +62,9 @@ class Handoff:
         self._retention = ctx.project.settings.handoff_retention
         self._fs: AbstractFileSystem
         with self._errors("open"):
-            url = (
-                self._url
-                if not self._url or "://" in self._url
-                else str(ctx.project.data_folder / Path(self._url).expanduser())
-            )
+            url = self._url
+            if url and "://" not in url:
+                url = str(ctx.project.data_folder / Path(url).expanduser())
             self._fs, base = (url and ctx.host.storage(url)) or (LocalFileSystem(), str(state_dir("runs")))
         self._base = f"{base.rstrip('/')}/{ctx.name}"
 
@@ -95,9 +79,8 @@ class Handoff:
         with self._errors("write to"):
             files = list(package.iterdir()) if package else []
             for path in files:
-                name = path.name
-                manifest.files[name] = _digest(path)
-                with path.open("rb") as local, self._create(f"{folder}/files/{name}") as remote:
+                manifest.files[path.name] = _digest(path)
+                with path.open("rb") as local, self._create(f"{folder}/files/{path.name}") as remote:
                     shutil.copyfileobj(local, remote)
             content = manifest.model_dump_json().encode()
             with self._create(f"{folder}/{_MANIFEST}") as remote:
@@ -107,14 +90,18 @@ class Handoff:
     def manifest(self, run: Run) -> Manifest:
         """The manifest that this run's extract published."""
         refuse_if_upgraded(run)
-        with self._reading(run):
-            content = self._fs.cat_file(f"{self._folder(run)}/{_MANIFEST}")
+        with self._errors("read"):
+            try:
+                content = self._fs.cat_file(f"{self._folder(run)}/{_MANIFEST}")
+            except FileNotFoundError:
+                raise self._missing(run) from None
         if hashlib.sha256(content).hexdigest() != run.manifest_digest:
             raise self._damaged(run, _MANIFEST)
         return Manifest.model_validate_json(content)
 
-    def fetch(self, run: Run, manifest: Manifest, package: Path) -> None:
-        """Copy the package to `package`, checking every file."""
+    def fetch(self, run: Run, package: Path) -> tuple[Manifest, Schema, dict[str, Any]]:
+        """Copy the package to `package`, checking every file. Returns its manifest, its schema and its state."""
+        manifest = self.manifest(run)
         for name, digest in manifest.files.items():
             with self._errors("read"):
                 try:
@@ -123,6 +110,8 @@ class Handoff:
                     raise self._damaged(run, name) from None
             if _digest(package / name) != digest:
                 raise self._damaged(run, name)
+        schema = Schema.from_dict(json.loadb((package / _SCHEMA).read_bytes()))
+        return manifest, schema, json.typed_loadb((package / _STATE).read_bytes())
 
     def discard(self, run_id: str) -> None:
         """Remove a run's folder. A failure is logged: the folder goes when it expires."""
@@ -167,21 +156,14 @@ class Handoff:
             "loaded from it; clear the run from extract, or let the next run pick up these rows."
         )
 
-    @contextmanager
-    def _reading(self, run: Run) -> Iterator[None]:
-        with self._errors("read"):
-            try:
-                yield
-            except FileNotFoundError:
-                shared = (
-                    "every worker must see the same handoff_url"
-                    if self._url
-                    else ("with several workers, set handoff_url under [dlt_ops] to storage that they share")
-                )
-                raise StaleRunError(
-                    f"the run's folder {self._folder(run)} is not there. If another machine ran extract: {shared}. "
-                    "Otherwise it was removed when the run ended; clear the run from extract to fetch the rows again."
-                ) from None
+    def _missing(self, run: Run) -> StaleRunError:
+        shared = "with several workers, set handoff_url under [dlt_ops] to storage that they share"
+        if self._url:
+            shared = "every worker must see the same handoff_url"
+        return StaleRunError(
+            f"the run's folder {self._folder(run)} is not there. If another machine ran extract: {shared}. "
+            "Otherwise it was removed when the run ended; clear the run from extract to fetch the rows again."
+        )
 
     @contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
@@ -198,12 +180,6 @@ def write_package(folder: Path, schema: Schema, state: dict[str, Any]) -> None:
     """Put a load's schema, and the state of dlt's package, beside its files."""
     (folder / _SCHEMA).write_bytes(json.dumpb(schema.to_dict()))
     (folder / _STATE).write_bytes(json.typed_dumpb(state))
-
-
-def read_package(folder: Path) -> tuple[Schema, dict[str, Any]]:
-    return Schema.from_dict(json.loadb((folder / _SCHEMA).read_bytes())), json.typed_loadb(
-        (folder / _STATE).read_bytes()
-    )
 
 
 def _digest(path: Path) -> str:

@@ -2,20 +2,28 @@
 
 import logging
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
+from typing import Literal
 from zlib import crc32
 
-from dlt_ops_provider.checks.findings import refusal
+from dlt_ops_provider.alerts.alert import Alert
+from dlt_ops_provider.checks.findings import Finding, refusal, waiting_changes
+from dlt_ops_provider.checks.violations import in_words, to_json
 from dlt_ops_provider.destinations.capability import adapter_type
-from dlt_ops_provider.errors import AssertionFailedError, DestinationBusyError, DltOpsError
+from dlt_ops_provider.errors import (
+    AlreadyLandedError,
+    AssertionFailedError,
+    DestinationBusyError,
+    DltOpsError,
+    IsolatedError,
+)
 from dlt_ops_provider.sources.context import SourceContext
-from dlt_ops_provider.stages.alerts import alerts_of
-from dlt_ops_provider.stages.entries import check_rows, ledger_row
 from dlt_ops_provider.stages.handoff import Handoff, Manifest
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.stage import stage
 from dlt_ops_provider.stages.upgrade import writable_store
-from dlt_ops_provider.store.ledger import DIED
+from dlt_ops_provider.store.ledger import DIED, CheckRow, RunRow, this_process
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +43,7 @@ def ledger(ctx: SourceContext, run: Run) -> Run:
             run = _record(ctx, run, manifest)
     finally:  # a destination that is down is the very thing to alert about
         if ctx.host.first_time(f"alerted-{run.run_id}-{run.load_id}-{run.landed}{_verify_outcome(run)}"):
-            ctx.alert(partial(alerts_of, run, manifest.findings if manifest else []))
+            ctx.alert(partial(_alerts, run, manifest.findings if manifest else []))
     # Only an Airflow task can be tried again, and only one that failed after a passing extract needs the package.
     retryable = run.dag_id and manifest and manifest.files and not run.landed
     with suppress(DltOpsError):
@@ -76,3 +84,88 @@ def _reason(run: Run, manifest: Manifest | None) -> str:
     if manifest and not run.isolated and (reason := refusal(run.source, manifest.findings)):
         return f"{AssertionFailedError.__name__}: {reason}"
     return str(run.failure) if run.failure else DIED
+
+
+def _alerts(run: Run, findings: list[Finding], values: bool) -> list[Alert]:
+    """One for a failure; for a run that landed, one each for its warnings, quarantined rows and changes of schema."""
+    where = f"run {run.run_id}" + (f", DAG {run.dag_id}, DAG run {run.dag_run_id}" if run.dag_id else "")
+
+    def alert(kind: Literal["failure", "warning", "quarantine", "drift"], title: str, *lines: str) -> Alert:
+        return Alert(kind, run.source, run.run_id, f"{run.source}: {title}", "\n".join([*lines, f"({where})"]))
+
+    alerts: list[Alert] = []
+    if run.failure and run.failure.kind == AlreadyLandedError.__name__:
+        return alerts
+    if failure := run.failure:
+        withheld = f"{failure.kind}; its message may quote rows, so read it in the task's log or the ledger"
+        reason = withheld if failure.quotes_rows and not values else str(failure)
+        title = f"{failure.stage} failed" + (", after the rows had landed" if run.landed else "")
+        refused = refusal(run.source, findings, values=values)
+        is_refusal = failure.stage in ("gate", "outcome") or not run.isolated
+        title = f"{', '.join(run.isolated)} failed, and the rest landed" if failure.stage == "outcome" else title
+        alerts.append(alert("failure", title, refused if refused and is_refusal else f"{reason}\n{refused}".strip()))
+    findings = [finding for finding in findings if finding.resource not in run.isolated]
+    if run.landed and (changed := [each.describe(run.source, values=values) for each in findings if each.is_applied]):
+        alerts.append(alert("drift", f"{len(changed)} change(s) of schema applied", *changed))
+    warned = [finding.describe(run.source, values=values) for finding in findings if finding.outcome == "warn"]
+    warned += [each.summary or "" for each in run.results if (each.stage, each.outcome) == ("verify", "warn")]
+    if run.landed and warned:
+        alerts.append(alert("warning", f"{len(warned)} check(s) warned", *warned))
+    if run.landed and run.newly_rejected and not run.is_replay:
+        rejecting = [f for f in findings if f.policy.on_failure == "quarantine" and f.rows_failed]
+        lines = (finding.describe(run.source, values=values) for finding in rejecting)
+        alerts.append(
+            alert(
+                "quarantine",
+                f"{run.newly_rejected:,} row(s) quarantined",
+                *lines,
+                *waiting_changes(run.source, findings, values=values),
+            )
+        )
+    return alerts
+
+
+def ledger_row(ctx: SourceContext, run: Run) -> RunRow:
+    """The row that opens a run."""
+    assert run.destination and run.dataset
+    return RunRow(
+        pipeline_name=ctx.source.pipeline_name,
+        source_section=ctx.name,
+        resource_name=",".join(run.resources) or None,
+        destination=run.destination,
+        dataset=run.dataset,
+        run_id=run.run_id,
+        trigger_source=run.trigger,
+        started_at=run.started_at,
+        backfill_id=run.backfill_id,
+        window_start=run.window and run.window.start,
+        window_end=run.window and run.window.end,
+        airflow_dag_id=run.dag_id,
+        airflow_run_id=run.dag_run_id,
+        process=None if run.dag_id else this_process(),
+    )
+
+
+def isolation_error(run: Run) -> str | None:
+    return f"{IsolatedError.__name__}: {run.isolation_summary}" if run.isolated else None
+
+
+def check_rows(findings: list[Finding], stage_name: str, checked_at: datetime) -> list[CheckRow]:
+    return [
+        CheckRow(
+            resource_name=finding.resource,
+            check_name=finding.check,
+            column_names=",".join(finding.columns) or None,
+            policy=None if finding.change else finding.policy.on_failure,
+            rows_checked=finding.rows_checked,
+            rows_failed=finding.rows_failed,
+            outcome=finding.outcome,
+            violation=in_words(finding.violations) or None,
+            violations=to_json(finding.violations) if finding.violations else None,
+            samples=to_json([each.row for each in finding.samples]) if finding.samples else None,
+            checked_at=checked_at,
+            stage=stage_name,
+            change=finding.change and finding.change.model_dump_json(),
+        )
+        for finding in findings
+    ]

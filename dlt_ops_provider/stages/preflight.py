@@ -12,8 +12,8 @@ from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.reader import Destination
 from dlt_ops_provider.stages.acceptance import accept
-from dlt_ops_provider.stages.entries import ledger_row
 from dlt_ops_provider.stages.handoff import Handoff
+from dlt_ops_provider.stages.ledger import ledger_row
 from dlt_ops_provider.stages.plan import plan_run
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.source import checked_source, checks_due

@@ -15,9 +15,9 @@ from dlt_ops_provider.destinations.target import first_cause
 from dlt_ops_provider.errors import ConfigError, StaleRunError, VerificationError
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.secrets import source_secrets
-from dlt_ops_provider.stages.entries import check_rows, isolation_error
+from dlt_ops_provider.stages.gate import report
+from dlt_ops_provider.stages.ledger import check_rows, isolation_error
 from dlt_ops_provider.stages.record import Run
-from dlt_ops_provider.stages.report import report
 from dlt_ops_provider.stages.source import checks_due
 from dlt_ops_provider.stages.stage import stage
 from dlt_ops_provider.store import Store

@@ -121,10 +121,11 @@ class QuarantineTable:
         if self._fields:
             yield from map(self._parse, self.adapter.stream(self._newest_first(selection)))
 
-    def distinct(self, selection: Selection, *columns: str) -> list[tuple[Any, ...]]:
+    def distinct(self, selection: Selection, *columns: str, where: Node = None) -> list[tuple[Any, ...]]:
         if not self._fields:
             return []
-        return list(map(tuple, self.adapter.run(self._select(list(map(self.column, columns)), selection).distinct())))
+        query = self._select(list(map(self.column, columns)), selection, where)
+        return list(map(tuple, self.adapter.run(query.distinct())))
 
     def kinds(self, selection: Selection) -> list[tuple[str, str]]:
         """Each resource and check that has rejected a row."""

@@ -66,13 +66,13 @@ FAULTS = [
     ),
     Fault(
         "a row that is rejected again does not open again",
-        "store/quarantine_changes.py",
+        "rows/quarantine/commit.py",
         '"times_rejected", "row_key", "_dlt_id")',
         '"times_rejected", "row_key", "_dlt_id", "state", "replayed_at")',
     ),
     Fault(
         "a replay lands although a window has overtaken it",
-        "stages/landing.py",
+        "stages/load.py",
         "if run.is_replay and len(covered) != self._manifest.covered_loads:",
         "if False:",
     ),

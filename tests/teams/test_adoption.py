@@ -270,7 +270,7 @@ def test_a_table_that_is_taken_after_the_extract_is_refused_by_the_load(shop, mo
         shop.feed({"id": 1, "by": name}, name=name)
     first, second = (shop.advance(preflight, extract, gate, name=name) for name in ("shop", "other"))
     with monkeypatch.context() as patch:
-        patch.setattr("dlt_ops_provider.stages.landing.Migration.apply", lambda self: 1 / 0)
+        patch.setattr("dlt_ops_provider.stages.load.Migration.apply", lambda self: 1 / 0)
         with pytest.raises(Exception, match="ZeroDivisionError"):
             shop.advance(load, run=first)
     shop.advance(load, run=second)  # a load that has failed owns nothing

@@ -1,22 +1,26 @@
-"""Recognises the quarantined rows that no key can find, when a source gives them again.
+"""What an extract asks of the destination: which rows are quarantined, and which rows of a table share their keys.
 
-Those are rows without a key, duplicates, and rows that were repaired. Only their digests are fetched, and only once a
-run has rows, so an idle run reads nothing of the quarantine.
+The index has the rows that no key can find: those without one, duplicates, and rows that were repaired. Only their
+digests are fetched, and only once a run has rows, so an idle run reads nothing of the quarantine.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from dlt_ops_provider.checks.batch import Batch
-from dlt_ops_provider.destinations.sql import all_of, any_of, is_null, not_, select
+from dlt_ops_provider.destinations.sql import all_of, any_of, is_null, not_
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.rows.identity import Identity
+from dlt_ops_provider.rows.identity import Identity, Version, fetched_column, stored_column, types_of
+from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.store.quarantine import QuarantineTable, RowState, Selection
 from dlt_ops_provider.store.row_json import row_key, values_digest
-from dlt_ops_provider.tables.own import REJECTED
+from dlt_ops_provider.tables.declared import column_of
+from dlt_ops_provider.tables.key_text import key_text
+from dlt_ops_provider.tables.own import FILE, REJECTED
+from dlt_ops_provider.tables.types import to_values
 
 
 class IndexedRow(NamedTuple):
@@ -40,8 +44,10 @@ class ResourceIndex:
     def find(self, given: Batch) -> dict[int, list[IndexedRow]]:
         """By position, the quarantined rows with just the values that a batch has there."""
         likely = sorted({at for names, probes in self._probes.items() for at in _probed(given, names, probes)})
+        if not likely:
+            return {}
         found = {}
-        for at, row in zip(likely, given.take(likely).rows if likely else (), strict=True):
+        for at, row in zip(likely, given.take(likely).rows, strict=True):
             if rows := self._rows.get(values_digest(row_key(self._source, self._resource, row))):
                 found[at] = rows
         return found
@@ -63,15 +69,9 @@ class QuarantineIndex:
         with self._target.connected():
             if "row_probe" not in adapter.own_columns(REJECTED):
                 return set()
-            sql = adapter.sql
-            is_wanted = any_of(is_null(sql.own("replayed_at")), sql.own("is_repaired"))
-            query = select(
-                [sql.own("resource_name")],
-                sql.own_table(REJECTED),
-                sql.equal({"source_section": self._source}),
-                is_wanted,
-            )
-            return {name for (name,) in adapter.run(query.distinct())}
+            table = QuarantineTable(adapter, self._source)
+            is_wanted = any_of(is_null(table.column("replayed_at")), table.column("is_repaired"))
+            return {name for (name,) in table.distinct(Selection(), "resource_name", where=is_wanted)}
 
     def keys_from(self, resource: str, file: str) -> set[str]:
         """Those of a file's rows that are open or replayed."""
@@ -81,11 +81,10 @@ class QuarantineIndex:
         if file not in self._keys_by_file:
             sql, table = adapter.sql, QuarantineTable(adapter, self._source)
             with self._target.connected():
-                rows: Iterable[Any] = ()
-                if "row_file" in adapter.own_columns(REJECTED):
-                    counts = sql.own("state").neq(sql.value(RowState.SUPERSEDED))
-                    rows = table.values(Selection(resource), ["row_key"], sql.equal({"row_file": file}), counts)
-                self._keys_by_file[file] = {key for (key,) in rows}
+                counts = table.column("state").neq(sql.value(RowState.SUPERSEDED))
+                is_wanted = all_of(table.column("row_file").eq(sql.value(file)), counts)
+                found = table.distinct(Selection(resource), "row_key", where=is_wanted)
+            self._keys_by_file[file] = {key for (key,) in found}
         return self._keys_by_file[file]
 
     def of(self, resource: str, found_by: Identity | None) -> ResourceIndex:
@@ -117,3 +116,36 @@ def _probed(given: Batch, names: tuple[str, ...], probes: set[tuple[Any, ...]]) 
                 yield at
         except TypeError:  # a list or an object, which no probe has
             continue
+
+
+def existing_rows(
+    target: Target,
+    table_schema: TableSchema,
+    rows: Batch,
+    columns: Sequence[str],
+    version: str | None,
+    file_ranks: Mapping[str | None, int] | None = None,
+) -> list[list[Version]]:
+    """For each row, the versions of the table's rows with the same values in `columns`."""
+    dataset, before = table_schema.dataset, table_schema.before
+    names = [column_of(dataset.schema, table_schema.table, column) for column in columns]
+    if not (names and target.adapter and dataset.live(table_schema.name) and before.keys() >= set(names)):
+        return [[] for _ in range(len(rows))]
+    wanted = [
+        stored_column(rows, column, table_schema.type_of(name)) for column, name in zip(columns, names, strict=True)
+    ]
+    version = version if version in before else None
+    file, load_id = (name if name in before else None for name in map(dataset.own, (FILE, "_dlt_load_id")))
+    with target.connected():
+        selected = [*names, file, version, load_id]
+        found = target.adapter.rows_among(table_schema.name, selected, set(to_values(wanted[0].drop_null())))
+
+    def fetched(at: int, name: str) -> Any:
+        return fetched_column([row[at] for row in found], types_of(table_schema.columns, dataset.storage, name))
+
+    keys = key_text([fetched(at, name) for at, name in enumerate(names)]).to_pylist()
+    values = key_text([fetched(-2, version)]).to_pylist() if version else [None] * len(found)
+    existing = defaultdict(list)
+    for key, value, row in zip(keys, values, found, strict=True):
+        existing[key].append(Version(value, file_rank=(file_ranks or {}).get(row[-3], 0), load_id=row[-1] or ""))
+    return [existing[key] if key is not None else [] for key in key_text(wanted).to_pylist()]

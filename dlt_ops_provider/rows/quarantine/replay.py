@@ -25,7 +25,7 @@ from dlt_ops_provider.rows.pipe.processor import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates
-from dlt_ops_provider.rows.quarantine.lookup import existing_rows
+from dlt_ops_provider.rows.quarantine.index import existing_rows
 from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.quarantine import RowState
 from dlt_ops_provider.store.row_json import TABLES, Form, form_of, is_columnar

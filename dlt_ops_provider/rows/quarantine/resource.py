@@ -15,8 +15,7 @@ from dlt_ops_provider.rows.identity import Identity, Version, comparable, stored
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.read import FileOrigin, without_place
-from dlt_ops_provider.rows.quarantine.index import IndexedRow, ResourceIndex
-from dlt_ops_provider.rows.quarantine.lookup import existing_rows
+from dlt_ops_provider.rows.quarantine.index import IndexedRow, ResourceIndex, existing_rows
 from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import Form, encode_row, line_key, probe_of
 from dlt_ops_provider.tables.declared import column_of
@@ -36,6 +35,7 @@ class Part(BaseModel):
     """As it is stored."""
     identity: Identity
     has_versions: bool
+    extract_range: ExtractRange
     unread_scopes: list[str] | None = None
     """If it has read all rows of each merge key that it has, the exceptions."""
 
@@ -171,6 +171,7 @@ class ResourceQuarantine:
                 table=route.table_schema and route.table_schema.name,
                 identity=self.identity(route.mode, route.table_schema),
                 has_versions=route.mode.has_versions,
+                extract_range=self._range,
             )
         return self.parts[route.table_name]
 

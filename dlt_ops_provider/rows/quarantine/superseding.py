@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -68,41 +68,49 @@ class OpenRows:
         return self._sql.among(self._table.column(name), values.unique().drop_null().to_pylist())
 
 
-def superseded(part: Part, stored: Any, rejected: Any, passed: Any, this_load: Version) -> Iterator[str]:
+def having(rows: Any, column: str, values: Any) -> Any:
+    """The rows of an Arrow table that have one of these texts in a column."""
+    wanted = values.drop_null() if isinstance(values, pa.ChunkedArray) else pa.array(list(values), pa.string())
+    return rows.filter(pc.is_in(rows[column], wanted))
+
+
+def superseded(part: Part, stored: Any, rejected: Any, passed: Any) -> Iterator[str]:
     """The keys of those of a part's open rows that its `passed` rows put an end to.
 
     `stored` were open before this load, and `rejected` are its own, which take their place where they are the same.
     """
+    this_load = Version().in_window(part.extract_range.window)
     stored = stored.filter(pc.invert(pc.is_in(stored["row_key"], rejected["row_key"])))
     if part.unread_scopes is not None:  # the source no longer has them
-        read = pa.chunked_array([*passed["row_scope"].chunks, *rejected["row_scope"].chunks], pa.string()).drop_null()
-        in_read_scope = stored.filter(pc.is_in(stored["row_scope"], read))
-        is_unread = pc.is_in(in_read_scope["row_scope"], pa.array(part.unread_scopes, pa.string()))
-        yield from in_read_scope.filter(pc.invert(is_unread))["row_key"].to_pylist()
-    passed_ids, by_id = passed["row_id"].drop_null(), defaultdict(list)
-    for rows, load_id in ((stored, None), (rejected, this_load.load_id)):
-        for row in rows.filter(pc.is_in(rows["row_id"], passed_ids)).to_pylist():
-            by_id[row["row_id"]].append(
-                (row["row_key"], Version.parse(row["row_version"], load_id or row["_dlt_load_id"]))
-            )
+        read = pa.chunked_array([*passed["row_scope"].chunks, *rejected["row_scope"].chunks], pa.string())
+        whole = having(stored, "row_scope", read)
+        is_unread = pc.is_in(whole["row_scope"], pa.array(part.unread_scopes, pa.string()))
+        yield from whole.filter(pc.invert(is_unread))["row_key"].to_pylist()
+    rejected = rejected.append_column("_dlt_load_id", pa.repeat(this_load.load_id, len(rejected)))
+    by_id = _versions_by_id(pa.concat_tables([stored, rejected.select(_OPEN.names)]), passed["row_id"])
     landing = defaultdict(list)
-    for row in passed.filter(pc.is_in(passed["row_id"], pa.array(list(by_id), pa.string()))).to_pylist():
-        landing[row["row_id"]].append(
-            this_load._replace(value=row["value"], file_rank=row["file_rank"], place=row["place"])
-        )
+    for row in having(passed, "row_id", by_id).to_pylist():
+        version = this_load._replace(value=row["value"], file_rank=row["file_rank"], place=row["place"])
+        landing[row["row_id"]].append(version)
     for row_id, versions in landing.items():
         yield from _older(part, by_id[row_id], versions)
 
 
-def superseded_in_replay(part: Part, stored: Any, replayed: Collection[str]) -> Iterator[str]:
+def superseded_in_replay(part: Part, stored: Any, closed: Mapping[str, RowState]) -> Iterator[str]:
     """A replayed row keeps the version that it was rejected with, and so can lose to another of the same replay."""
-    landing_ids = stored.filter(pc.is_in(stored["row_key"], pa.array(list(replayed), pa.string())))["row_id"]
-    by_id = defaultdict(list)
-    for row in stored.filter(pc.is_in(stored["row_id"], landing_ids.drop_null())).to_pylist():
-        by_id[row["row_id"]].append((row["row_key"], Version.parse(row["row_version"], row["_dlt_load_id"])))
-    for rows in by_id.values():
-        older = _older(part, rows, [version for key, version in rows if key in replayed])
-        yield from (key for key in older if part.has_versions or key not in replayed)
+    replayed = {key for key, state in closed.items() if state == RowState.REPLAYED}
+    for rows in _versions_by_id(stored, having(stored, "row_key", replayed)["row_id"]).values():
+        if len(rows) > 1:
+            older = _older(part, rows, [version for key, version in rows if key in replayed])
+            yield from (key for key in older if part.has_versions or key not in replayed)
+
+
+def _versions_by_id(rows: Any, ids: Any) -> dict[str, list[tuple[str, Version]]]:
+    """Of the open rows with these ids, each one's `row_key` and version."""
+    found = defaultdict(list)
+    for row in having(rows, "row_id", ids).to_pylist():
+        found[row["row_id"]].append((row["row_key"], Version.parse(row["row_version"], row["_dlt_load_id"])))
+    return found
 
 
 def _older(part: Part, rows: Sequence[tuple[str, Version]], landing: Sequence[Version]) -> Iterator[str]:

@@ -65,8 +65,7 @@ class Rejections:
                 continue
             state = RowState.SUPERSEDED if row["replay_run_id"] in not_replays else RowState.REPLAYED
             version = Version(file_rank=ranks.get(row["row_file"], 0) if row["row_file"] else 0)
-            if window := windows.get(row["_dlt_load_id"]):
-                version = version.in_window(window)
+            version = version.in_window(windows.get(row["_dlt_load_id"]))
             row |= first.pop(row["row_key"])
             row["state"] = state if row["replayed_at"] else RowState.OPEN
             yield row | {"times_rejected": times[row["row_key"]], "row_version": version.to_json()}

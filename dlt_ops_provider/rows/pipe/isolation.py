@@ -60,9 +60,8 @@ class Isolation:
         ties = {name: self._ties(name) for name in self._chains} if self.isolated else {}
         queue = list(self.isolated)
         for name in queue:
-            for other in [
-                other for other in ties if other not in self.isolated and ties[other] & ties.get(name, set())
-            ]:
+            tied = [other for other in ties if other not in self.isolated and ties[other] & ties.get(name, set())]
+            for other in tied:
                 self.isolated[other] = self.isolated[name]
                 queue.append(other)
         for name in self.isolated.keys() & self._steps.keys():
@@ -110,11 +109,12 @@ class Isolation:
         return {*self._tables.get(name, ()), *step.processor.tables} if step and step.processor.loads else set()
 
     def _ties(self, name: str) -> set[tuple[str, str]]:
-        checks = (each.check for each in self._plan.after_load.get(name, ()))
-        parents = [f"{plain(check.parent)}__" for check in checks if isinstance(check, Relationships)]
-        known = (plain(table) for other in self._steps for table in self._tables_of(other)) if parents else ()
-        related = {table for table in known if any(parent.startswith(f"{table}__") for parent in parents)}
-        tables = {*map(plain, self._tables_of(name)), *related}
+        tables = set(map(plain, self._tables_of(name)))
+        for assertion in self._plan.after_load.get(name, ()):
+            if isinstance(assertion.check, Relationships):
+                parent = f"{plain(assertion.check.parent)}__"
+                known = (plain(table) for other in self._steps for table in self._tables_of(other))
+                tables |= {table for table in known if parent.startswith(f"{table}__")}
         return {("pipe", self._chains[name][-1].name), *(("table", table) for table in tables)}
 
 
