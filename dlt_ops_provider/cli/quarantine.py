@@ -172,14 +172,20 @@ def replay(
 @dataset_option
 def purge(name: str, older_than: timedelta, resource: str | None, yes: bool, dataset: str | None) -> None:
     """Delete old rejections for good."""
+    from dlt_ops_provider.operations.quarantine import behind_replay
     from dlt_ops_provider.store.quarantine import RowState, Selection
 
-    selection = Selection(resource, before=datetime.now(UTC) - older_than)
+    old = Selection(resource, before=datetime.now(UTC) - older_than)
+    selection = replace(old, without_repairs_of=behind_replay(open_source(name), dataset))
     with _quarantine_of(name, dataset, resource) as table:
         total, unreplayed = table.count(selection), table.count(replace(selection, state=RowState.OPEN))
+        needed = table.count(old) - total
     click.echo(f"{total:,} rejection(s) are that old, and {unreplayed:,} of them have never been replayed.")
+    if needed:
+        click.echo(f"{needed:,} more were repaired, and stay until the cursor has passed their originals.")
     if total:
         confirm("Delete them for good?", approved=yes)
+        selection = replace(old, without_repairs_of=behind_replay(open_source(name), dataset))  # as it is now
         with _quarantine_of(name, dataset, resource) as table, table.adapter.lock(name):
             table.delete(selection)
         click.secho(f"✓ Deleted {total:,} rejection(s)", fg="green")

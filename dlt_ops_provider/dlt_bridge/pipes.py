@@ -4,11 +4,13 @@ The first takes the place of dlt's validator and cursor, and writes the rows its
 extractor, and counts what reaches it, which shows if anything has bypassed the first.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from dlt.extract import DltResource, Incremental
 from dlt.extract.incremental import IncrementalResourceWrapper
+from dlt.extract.items import DataItemWithMeta
 from dlt.extract.items_transform import BaseItemTransform, ItemTransform, LimitItem, MetricsItem
 from dlt.extract.validation import PydanticValidator
 
@@ -20,6 +22,23 @@ _CURSORS = (IncrementalResourceWrapper, Incremental)
 
 class Envelope:
     """An item that no step but ours may touch, on its way to one resource."""
+
+
+class Tag(NamedTuple):
+    """A meta that follows all that is made of an envelope's item. The steps of others see only `meta`."""
+
+    value: Any
+    meta: Any = None
+
+    def keep_on(self, made: Any) -> Any:
+        """dlt hands a meta on by itself, unless a step gives its items one of their own."""
+        if isinstance(made, DataItemWithMeta):
+            return DataItemWithMeta(Tag(self.value, made.meta), made.data)
+        if isinstance(made, Iterator):
+            return (self.keep_on(each) for each in made)
+        if inspect.isfunction(made):  # of a parallel step
+            return lambda: self.keep_on(made())
+        return made
 
 
 class Handler(Protocol):
@@ -141,4 +160,9 @@ def _unchanged(item: Any, meta: Any = None) -> Any:
 
 
 def _around(step: Any) -> Callable[..., Any]:
-    return lambda item, meta=None: item if isinstance(item, Envelope) else step(item, meta=meta)
+    def call(item: Any, meta: Any = None) -> Any:
+        if isinstance(item, Envelope):
+            return item
+        return meta.keep_on(step(item, meta=meta.meta)) if isinstance(meta, Tag) else step(item, meta=meta)
+
+    return call

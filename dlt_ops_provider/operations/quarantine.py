@@ -5,10 +5,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.errors import ConfigError
+from dlt_ops_provider.operations.access import open_destination
 from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.stages.upgrade import restore_state
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.quarantine import QuarantinedRow, QuarantineTable, Selection
+from dlt_ops_provider.store.state import ResourceState
 
 _FACTS = ("resource_name", "run_id", "assertion_type", "violation", "rejected_at", "replayed_at", "state")
 
@@ -22,6 +27,15 @@ def require_known(store: Store, resource: str) -> None:
     known = {name for run in runs for name in run.landed.rows}
     if known and resource not in known:
         raise ConfigError(f"source {table.source!r} has never run a resource {resource!r}; {suggest(resource, known)}")
+
+
+def behind_replay(ctx: SourceContext, dataset: str | None) -> tuple[str, ...]:
+    """The resources whose cursors have yet to pass a replayed row. Only its repaired row keeps its original out."""
+    with open_destination(ctx, dataset, "quarantine") as (target, _), target.connected():
+        restore_state(target, ctx.source, ctx.name)
+        states = resource_states(target.pipeline.state, ctx.name)
+    cursors = ((name, each) for name, state in states.items() for each in ResourceState.read(state).cursors.values())
+    return tuple(name for name, cursor in cursors if cursor.replayed_to is not None)
 
 
 def entry_of(row: QuarantinedRow) -> dict[str, Any]:

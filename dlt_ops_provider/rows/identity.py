@@ -75,6 +75,7 @@ class Version(NamedTuple):
     load_id: str = _NOW
     place: int = 0
     """Among the rows of its load."""
+    window_start: str = ""
 
     @classmethod
     def parse(cls, row_version: str | None, load_id: str | None) -> "Version":
@@ -82,7 +83,10 @@ class Version(NamedTuple):
         return cls(**json.loads(row_version or "{}"), load_id=load_id or "")
 
     def in_window(self, window: Window | None) -> "Version":
-        return self._replace(window_end=window.end.astimezone(UTC).isoformat()) if window else self
+        if not window:
+            return self
+        start, end = (each.astimezone(UTC).isoformat() for each in (window.start, window.end))
+        return self._replace(window_start=start, window_end=end)
 
     def to_json(self) -> str:
         """Without the load id, which a quarantined row has in a column, and without the defaults."""
@@ -123,7 +127,7 @@ def stored_column(rows: Batch, name: str, kind: ColumnType | None) -> Any:
         return kind.of_array(array).array if kind and array.type != kind.arrow else array
     values = rows.values(name)
     if kind:
-        return kind.of_values(values, set(map(type, values)) - {type(None)}).array
+        return kind.of_values(values).array
     with suppress(pa.ArrowException, OverflowError, UnicodeError):
         return pa.array(values)
     return pa.array([None if value is None else str(value).encode(errors="replace").decode() for value in values])
@@ -140,8 +144,8 @@ def types_of(columns: TTableSchemaColumns, storage: Storage, name: str) -> Colum
     return ColumnType(columns[name], storage, declared=True) if columns.get(name, {}).get("data_type") else None
 
 
-def older_versions(rows: Any, identity: Identity, key: Sequence[str]) -> list[int]:
-    """Of an Arrow table in the order of arrival, the positions of the rows whose key has a newer version in it."""
+def older_versions(rows: Any, identity: Identity, key: Sequence[str], arrivals: Sequence[Version]) -> list[int]:
+    """The positions of an Arrow table's rows whose key has a newer version in it. `arrivals` go before its order."""
     numbered = rows.select(list(key)).append_column(_NUMBER, pa.array(np.arange(len(rows))))
     groups = numbered.group_by(list(key), use_threads=False).aggregate([(_NUMBER, "list")])[f"{_NUMBER}_list"]
     groups = groups.filter(pc.greater(pc.list_value_length(groups), 1))
@@ -150,7 +154,10 @@ def older_versions(rows: Any, identity: Identity, key: Sequence[str]) -> list[in
     places = pc.list_flatten(groups).to_pylist()
     has_values = identity.version in rows.column_names
     values = to_values(rows[identity.version].take(places)) if has_values else [None] * len(places)
-    versions = iter(comparable([Version(value, place=place) for value, place in zip(values, places, strict=True)]))
+    given = [Version(value, place=place) for value, place in zip(values, places, strict=True)]
+    if arrivals:
+        given = [arrivals[each.place]._replace(value=each.value, place=each.place) for each in given]
+    versions = iter(comparable(given))
     older = []
     for size in pc.list_value_length(groups).to_pylist():
         rivals = list(islice(versions, size))

@@ -1,8 +1,9 @@
 """Says yes to the changes that are waiting: for `schema accept`, and for preflight when the trigger form asks."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from datetime import UTC, datetime
+from typing import Any
 
 from dlt.common.schema import Schema, utils
 
@@ -10,7 +11,8 @@ from dlt_ops_provider.destinations.schema.migration import Migration
 from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.rows.normalize.table_schema import DatasetSchema, TableSchema, forget_missing
 from dlt_ops_provider.store import Store
-from dlt_ops_provider.store.ledger import CheckRow
+from dlt_ops_provider.store.ledger import ACCEPT, RUNS_TO_SEARCH, VOLUME, CheckRow, RunRow
+from dlt_ops_provider.store.quarantine import RowState, Selection
 from dlt_ops_provider.tables.changes import CAST_TO_TEXT, Change, Kind, type_of_column
 from dlt_ops_provider.tables.names import FIELD
 from dlt_ops_provider.tables.types import can_store
@@ -48,7 +50,7 @@ class Acceptance:
     def waiting(self, resources: Collection[str]) -> list[Waiting]:
         """One entry for each column, with a type that serves all of the runs that have met it."""
         found: dict[Any, Waiting] = {}
-        for run_id, check in self._store.changes.waiting(resources):
+        for run_id, check in self._unaccepted(resources):
             change = Change.model_validate_json(check.change) if check.change else None
             if change and not self._is_needed(change):
                 continue
@@ -65,9 +67,8 @@ class Acceptance:
         for change in changes:
             table_schema, name = self._table_schemas[change.table], change.column or ""
             if change.changes_text:
-                cast(Any, utils.get_root_table(self._schema.tables, change.table)).setdefault(CAST_TO_TEXT, []).append(
-                    name
-                )
+                root: Any = utils.get_root_table(self._schema.tables, change.table)
+                root.setdefault(CAST_TO_TEXT, []).append(name)
             if change.kind == Kind.NULLABLE:
                 table_schema.columns[name]["nullable"] = True
             else:
@@ -78,7 +79,30 @@ class Acceptance:
             if changes:
                 transaction.migrate()
                 transaction.store_schema(self._schema)
-            self._store.changes.accept([(each.run_id, each.check) for each in agreed])
+            marks = {"outcome": "accepted", "stage": ACCEPT, "checked_at": datetime.now(UTC)}
+            for each in agreed:  # in `_dlt_ops_checks`, with the run that had found it
+                self._store.ledger.add_checks(each.run_id, [each.check.model_copy(update=marks)])
+
+    def _unaccepted(self, resources: Collection[str]) -> list[tuple[str, CheckRow]]:
+        """Each with its run's id, newest first. For all resources, if none is named.
+
+        A change of schema waits until an ordinary run has landed without it, and for as long as its run has open rows.
+        A change of volume waits if the latest ordinary run has found it.
+        """
+        ledger, found = self._store.ledger, []
+        runs = ledger.runs(RUNS_TO_SEARCH)
+        with_open_rows = self._store.quarantine.distinct(Selection(state=RowState.OPEN), "run_id")
+        for run_id, check in ledger.checks_by_run(outcome="waiting"):
+            if (run_id,) in with_open_rows or run_id in _since_it_landed(runs, check.resource_name or ""):
+                found.append((run_id, check))
+        accepted = {(run_id, check.resource_name) for run_id, check in ledger.accepted_volumes()}
+        ordinary, seen = {run.run_id for run in runs if run.is_ordinary}, set()
+        for run_id, check in ledger.checks_by_run(check_name=VOLUME, stage="gate"):
+            if run_id in ordinary and check.resource_name not in seen:
+                seen.add(check.resource_name)
+                if check.outcome in ("fail", "warn") and (run_id, check.resource_name) not in accepted:
+                    found.append((run_id, check))
+        return [(run_id, check) for run_id, check in found if not resources or check.resource_name in resources]
 
     def _is_needed(self, change: Change) -> bool:
         if not (table_schema := self._table_schemas.get(change.table)):
@@ -91,6 +115,14 @@ class Acceptance:
         is_as_it_was = kind == change.was.get("data_type") or (change.kind == Kind.INCOMPATIBLE and kind != "text")
         capabilities = self._target.storage.capabilities
         return is_as_it_was and not can_store(type_of_column(column), change.to, capabilities)  # type: ignore[arg-type]
+
+
+def _since_it_landed(runs: Sequence[RunRow], resource: str) -> Iterator[str]:
+    """The latest ordinary run in which a resource landed, and those after it."""
+    for run in runs:
+        yield run.run_id
+        if run.is_ordinary and run.state.has_landed and resource in run.landed.rows:
+            return
 
 
 def accept(

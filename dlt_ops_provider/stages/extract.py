@@ -1,6 +1,7 @@
 """Reads the source into a folder of the run's own, with the checks watching each batch."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from functools import partial
@@ -76,7 +77,9 @@ def extract(ctx: SourceContext, run: Run) -> Run:
 def _replay(ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> Replay:
     if not restored.candidates:
         raise ConfigError(f"source {ctx.name!r} has never run, so it has no rows in quarantine")
-    return Replay(source, restored.candidates, target, restored.covered)
+    return Replay(
+        source, restored.candidates, target, restored.covered, SourceState.read(restored.source_state).deleted_by
+    )
 
 
 def _refuse_unsafe_tables(
@@ -112,21 +115,15 @@ class Extraction:
     ) -> None:
         self._ctx, self._run, self._source, self._target = ctx, run, source, target
         self._restored, self._plan, self._replay = restored, plan, replay
+        self._sensitive = Sensitive.of(ctx.project, ctx.source)
         self._checks = row_by_row(checks, list(plan.ranges)) if replay else checks
-        self._package = Package(ctx.source, run.run_id, folder, target, restored.live)
+        column = ctx.project.settings.load_timestamp_column
+        stamp = (column, run.started_at) if column else None
+        self._package = Package(ctx.source, run.run_id, folder, target, restored.live, ctx.host.progress, stamp)
         self._checkpoints = Checkpoints(
             loading=list(source.selected_resources.values()), is_window=bool(run.window), is_refresh=run.is_refresh
         )
-        self._steps = wire(
-            ctx.project,
-            source,
-            self._checks,
-            self._package,
-            plan.bounds,
-            plan.ranges,
-            run.started_at,
-            ctx.host.progress,
-        )
+        self._steps = wire(ctx.project, source, self._checks, self._package, plan.bounds, plan.ranges)
         if run.limit:
             ctx.reader.is_full = limit_rows(source, self._steps, run.limit)
         if replay:
@@ -150,7 +147,7 @@ class Extraction:
                 self._package,
                 self._save_state,
                 ctx.project.root,
-                hides_rows=bool(ctx.source.settings.uses and Sensitive.of(ctx.project, ctx.source)),
+                hides_rows=bool(ctx.source.settings.uses and self._sensitive),
                 on_error=isolation.on_error if self._isolates else None,
             )
         self._package.quarantine.close()
@@ -158,7 +155,11 @@ class Extraction:
         if isolation.errors and not isolation.lands_any:
             raise next(iter(isolation.errors.values()))
         if is_whole:
-            self._closed = close(self._package, isolation.remaining, bool(self._checkpoints.interruptions))
+            self._closed = close(
+                self._package, isolation.remaining, bool(self._checkpoints.interruptions), self._replay
+            )
+        if self._replay:
+            self._replay.supersede(self._steps)
 
     def publish(self) -> Run:
         """Hand on the findings and, unless one of them refuses the load, the package."""
@@ -167,22 +168,17 @@ class Extraction:
         if self._closed:
             concluded = ctx.reader.conclude(package, isolation.remaining, closed.loads)
             state = extracted_state(self._target.pipeline, package.load_id)
-        findings = [*concluded.findings, *isolation.findings(Sensitive.of(ctx.project, ctx.source)), *self._findings()]
+        findings = [*concluded.findings, *isolation.findings(self._sensitive), *self._findings()]
         findings += emptied_tables(self._target, package.dataset.schema, self._checks, closed.loads)
-        isolated = (
-            isolation.withdraw_failed(findings, package, state.get("pipeline_state"), ctx.name)
-            if self._isolates
-            else {}
-        )
+        isolated = {}
+        if self._isolates:
+            isolated = isolation.withdraw_failed(findings, package, state.get("pipeline_state"), ctx.name)
         steps = [step for step in self._steps if step.resource.name not in isolated]
         loads = [load for load in closed.loads if load.resource not in isolated]
-        if self._replay:
-            for load in loads:
-                load.rejected_by = self._replay.rejected_by(self._source.resources[load.resource])
         deletions = [each for each in concluded.deletions if each.resource not in isolated]
         will_load = bool(isolated) or not refusal(ctx.name, findings)
         if will_load:
-            findings += applied_changes(package, steps, ctx.project.settings.load_timestamp_column)
+            findings += applied_changes(package, steps)
         own = own_tables(self._restored.schema, self._restored.source_state)
         manifest = Manifest(
             load_id=package.load_id,
@@ -249,9 +245,9 @@ class Extraction:
             rejected += replay.unchecked[RowState.OPEN]
             skipped += replay.unchecked[RowState.SUPERSEDED]
             run = run.replace(
-                replayed=list(replay.closed.values()).count(RowState.REPLAYED), still_held=replay.still_open.total()
+                replayed=list(replay.closed.values()).count(RowState.REPLAYED), still_held=len(replay.still_open)
             )
-            for reason, count in replay.still_open.items():
+            for reason, count in Counter(replay.still_open.values()).items():
                 log.warning("%s row(s) stay in quarantine: %s", f"{count:,}", reason)
         log.info("Extracted %s rows as load %s", f"{extracted:,}", run.load_id)
         return run.replace(extracted=extracted, rejected=rejected, skipped=skipped)
@@ -291,6 +287,9 @@ class Extraction:
                 step.save_state(is_whole=step.resource.name not in cut_short)
         with SourceState.edit(dlt.current.source_state()) as state:
             state.format, state.run_id = FORMAT, self._run.run_id
+            for step in self._steps:
+                if step.processor.markers:
+                    state.deleted_by |= dict.fromkeys(step.processor.tables, self._package.load_id)
             if not (self._run.window or self._run.is_replay):
                 chains = {step.resource.name: parent_chain(step.resource) for step in self._steps}
                 incomplete = [name for name, chain in chains.items() if any(each.name in lacking for each in chain)]

@@ -299,7 +299,9 @@ class Landing:
             live.read(stored.tables)
             forget_missing(stored, live)
         for name, table in stored.tables.items():
-            ours = schema.tables.setdefault(name, table)["columns"]
+            if not utils.has_table_seen_data(schema.tables.setdefault(name, table)) and "x-normalizer" in table:
+                schema.tables[name]["x-normalizer"] = table["x-normalizer"]  # it has had its first rows since
+            ours = schema.tables[name]["columns"]
             for key, column in table["columns"].items():
                 if not utils.is_complete_column(ours.get(key, {})):
                     ours[key] = {**column, **ours.get(key, {})}

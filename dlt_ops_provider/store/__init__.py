@@ -2,7 +2,6 @@
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.project import Source
-from dlt_ops_provider.store.changes import ChangeLog
 from dlt_ops_provider.store.coverage import Coverage
 from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.ledger import Ledger
@@ -16,6 +15,5 @@ class Store:
         self.adapter = adapter
         self.ledger = Ledger(adapter, source.name)
         self.quarantine = QuarantineTable(adapter, source.name)
-        self.changes = ChangeLog(adapter, source.name)
         self.coverage = Coverage(adapter, source.name)
         self.files = FileRecords(adapter, source.name)

@@ -26,7 +26,7 @@ ACCEPT, VOLUME = "accept", "row_count_change"
 """The `stage` of a check's row that says yes to what a run has found, and the check that finds a new volume."""
 _LONGEST_SUMMARY = 4000
 _ACCEPTED_RUNS = 3
-_RUNS_IN_BASELINE, _RUNS_TO_SEARCH, _CHECKS_TO_SEARCH = 10, 1000, 10_000
+_RUNS_IN_BASELINE, RUNS_TO_SEARCH, _CHECKS_TO_SEARCH = 10, 1000, 10_000
 
 
 class RunState(StrEnum):
@@ -199,9 +199,10 @@ class Ledger:
     adapter: DestinationAdapter
     source: str
 
-    def runs(self, limit: int | None = None, **where: Any) -> list[RunRow]:
+    def runs(self, limit: int | None = None, *conditions: Node, **where: Any) -> list[RunRow]:
         """Newest first."""
-        return self._runs(limit=limit, **where)
+        where |= {"newest_by": "started_at", "limit": limit, "source_section": self.source}
+        return [RunRow(**row) for row in self._read(RUNS, RunRow, *conditions, **where)]
 
     def run(self, run_id: str) -> RunRow | None:
         return next(iter(self.runs(run_id=run_id)), None)
@@ -210,12 +211,12 @@ class Ledger:
         return self.runs(status="running")
 
     def latest_ordinary(self, *, whole: bool = False) -> RunRow | None:
-        return next(iter(self._runs(self._is_ordinary(whole), limit=1)), None)
+        return next(iter(self.runs(1, self._is_ordinary(whole))), None)
 
     def starting_with(self, start: str) -> list[RunRow]:
         """Up to two of the runs whose ids start so."""
         sql = self.adapter.sql
-        return self._runs(sql.position(sql.own("run_id"), start).eq(1), limit=2) if start.isalnum() else []
+        return self.runs(2, sql.position(sql.own("run_id"), start).eq(1)) if start.isalnum() else []
 
     def has_landed(self, run_id: str) -> bool:
         return bool((row := self.run(run_id)) and row.state.has_landed)
@@ -225,7 +226,7 @@ class Ledger:
 
     def checks_by_run(self, **where: Any) -> list[tuple[str, CheckRow]]:
         """The source's checks, each with its run's id, newest first."""
-        present = self._columns(CHECKS)
+        present = self.adapter.own_columns(CHECKS)
         if not present.issuperset([*where, "run_id"]):
             return []
         columns = ["run_id", *(name for name in CheckRow.model_fields if name in present)]
@@ -253,7 +254,7 @@ class Ledger:
         counts = []
         volumes = () if window else self.accepted_volumes()
         accepted = {run_id: check.rows_checked or 0 for run_id, check in volumes if check.resource_name == resource}
-        for row in self.runs(_RUNS_TO_SEARCH):
+        for row in self.runs(RUNS_TO_SEARCH):
             if row.run_id in accepted:
                 counts += [accepted[row.run_id]] * _ACCEPTED_RUNS
                 break
@@ -342,7 +343,7 @@ class Ledger:
 
     def count_before(self, moment: datetime) -> int:
         """How many runs `prune` would remove."""
-        if not self._columns(RUNS):
+        if not self.adapter.own_columns(RUNS):
             return 0
         query = select([count_rows()], self.adapter.sql.own_table(RUNS), self._ended_before(moment))
         return int(self.adapter.run(query)[0][0])
@@ -380,15 +381,8 @@ class Ledger:
         rows = [{"run_id": run_id, "source_section": self.source, **check.model_dump()} for check in checks]
         self.adapter.insert(CHECKS, rows)
 
-    def _columns(self, table: str) -> set[str]:
-        return self.adapter.own_columns(table)
-
-    def _runs(self, *conditions: Node, **where: Any) -> list[RunRow]:
-        found = self._read(RUNS, RunRow, *conditions, newest_by="started_at", source_section=self.source, **where)
-        return [RunRow(**row) for row in found]
-
     def _read(self, table: str, model: type[BaseModel], *conditions: Node, **where: Any) -> list[dict[str, Any]]:
-        columns = [name for name in model.model_fields if name in self._columns(table)]
+        columns = [name for name in model.model_fields if name in self.adapter.own_columns(table)]
         return self.adapter.select(table, columns, *conditions, **where) if columns else []
 
 

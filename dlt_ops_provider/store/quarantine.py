@@ -96,6 +96,8 @@ class Selection:
     """A row's key, or the start of one."""
     text: str | None = None
     """Found in the row, in any case, or else its whole key."""
+    without_repairs_of: tuple[str, ...] = ()
+    """The resources whose repaired rows are left out."""
 
 
 class QuarantineTable:
@@ -160,6 +162,9 @@ class QuarantineTable:
             conditions.append(
                 any_of(*self._contains(selection.text), self._text("row_key").eq(sql.value(selection.text)))
             )
+        if selection.without_repairs_of:
+            is_theirs = sql.among(column("resource_name"), selection.without_repairs_of)
+            conditions.append(not_(all_of(is_theirs, coalesce(column("is_repaired"), exp.false()))))
         if selection.state == RowState.OPEN:
             conditions.append(is_null(column("replayed_at")))
         elif selection.state:

@@ -6,13 +6,12 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import partial, reduce
-from itertools import islice
+from functools import lru_cache, partial, reduce
 from operator import getitem
 from typing import Any, Literal, get_args
 from uuid import UUID
@@ -22,16 +21,20 @@ from pydantic import BaseModel
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.tables.values import is_nan
 
-Path = list[str | int]
+Path = tuple[str | int, ...]
 Form = Literal["row", "page", "arrow", "pandas", "polars"]
 TABLES = ("arrow", "pandas", "polars")
 
 _COLUMNAR = "columnar"
 _PROBED_FIELDS, _LONGEST_PROBED = 4, 64
+_IN_JSON = frozenset({type(None), str, int, bool})
+# `json.dumps` would build an encoder for each row. orjson spaces and escapes otherwise, which keys and search rest on.
+_READABLE = json.JSONEncoder(ensure_ascii=False, check_circular=False)
+_SORTED = json.JSONEncoder(sort_keys=True, check_circular=False)
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[\d.]+')
 
 # A datetime is a date too, so it comes first.
-_AS_TEXT = {"datetime": datetime, "date": date, "time": time, "decimal": Decimal, "uuid": UUID}
+_AS_TEXT = {datetime: "datetime", date: "date", time: "time", Decimal: "decimal", UUID: "uuid"}
 _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "datetime": datetime.fromisoformat,
     "date": date.fromisoformat,
@@ -44,26 +47,32 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
 }
 
 
-def encode_row(source: str, resource: str, row: Mapping[str, Any], form: Form | None = None) -> dict[str, str]:
-    """The `row_json`, `row_types` and `row_key` of a row. `form` is how it was yielded."""
-    types: list[tuple[Path, str]] = [([], mark) for mark in (_COLUMNAR if form in TABLES else None, form) if mark]
-    plain = _plain(row, [], types)
+def encode_rows(source: str, resource: str, rows: Sequence[Any], form: Form) -> dict[str, list[Any]]:
+    """The columns `row_json`, `row_types` and `row_key`. `form` is how the rows were yielded."""
+    marks: list[tuple[Path, str]] = [((), _COLUMNAR), ((), form)] if form in TABLES else [((), form)]
+    types = [marks.copy() for _ in rows]
+    plain_rows = [_plain(row, (), found) for row, found in zip(rows, types, strict=True)]
     return {
         # A lone surrogate becomes its JSON escape; every other script stays readable.
-        "row_json": json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode(),
-        "row_types": json.dumps(types),
-        "row_key": _key([source, resource, by_value(plain)]),
+        "row_json": [_READABLE.encode(row).encode(errors="backslashreplace").decode() for row in plain_rows],
+        "row_types": [_types_json(tuple(found)) for found in types],
+        "row_key": [_key([source, resource, by_value(row)]) for row in plain_rows],
     }
+
+
+@lru_cache(maxsize=256)
+def _types_json(types: tuple[tuple[Path, str], ...]) -> str:
+    return json.dumps(types)
 
 
 def row_key(source: str, resource: str, row: Any) -> str:
     """The same whenever the same row is rejected."""
-    return _key([source, resource, by_value(_plain(row, [], []))])
+    return _key([source, resource, by_value(_plain(row, (), []))])
 
 
 def line_key(source: str, resource: str, row: Any, file: str) -> str:
     """Equal rows of two files are two rows."""
-    return _key([source, resource, by_value(_plain(row, [], [])), file])
+    return _key([source, resource, by_value(_plain(row, (), [])), file])
 
 
 def nth_repeat(key: str, earlier: int) -> str:
@@ -78,8 +87,13 @@ def values_digest(key: str) -> str:
 
 def probe_of(row: Mapping[str, Any]) -> str:
     """A few short fields of a row, by which it is quick to tell that another row is not it."""
-    short = ((name, v) for name, v in row.items() if type(v) is int or (type(v) is str and len(v) <= _LONGEST_PROBED))
-    return json.dumps(dict(islice((pair for pair in short if type(pair[0]) is str), _PROBED_FIELDS)))
+    probe = {}
+    for name, value in row.items():
+        if type(name) is str and (type(value) is int or (type(value) is str and len(value) <= _LONGEST_PROBED)):
+            probe[name] = value
+            if len(probe) == _PROBED_FIELDS:
+                break
+    return json.dumps(probe)
 
 
 def by_value(row: Any) -> Any:
@@ -90,7 +104,7 @@ def by_value(row: Any) -> Any:
 
 
 def _key(parts: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_SORTED.encode(parts).encode()).hexdigest()[:32]
 
 
 def decode_row(plain: Any, row_types: str | None) -> Any:
@@ -127,19 +141,26 @@ def with_secrets(repaired: Any, shown: Any, real: Any) -> Any:
     return repaired
 
 
-def is_columnar(row_types: str | None) -> bool:
-    return [[], _COLUMNAR] in json.loads(row_types or "[]")
-
-
-def form_of(row_types: str | None) -> Form | None:
-    """None for a row of format 1, which did not record it."""
-    return next((mark for path, mark in json.loads(row_types or "[]") if not path and mark in get_args(Form)), None)
+def form_of(row_types: str | None) -> tuple[Form, bool]:
+    """How a row was yielded, and whether that is certain. Format 1 recorded only whether it came in a table."""
+    marks = [mark for path, mark in json.loads(row_types or "[]") if not path]
+    if marks and marks[-1] in get_args(Form):
+        return marks[-1], True
+    return "arrow" if _COLUMNAR in marks else "page", False
 
 
 def _plain(value: Any, path: Path, types: list[tuple[Path, str]]) -> Any:
+    if type(value) is dict:
+        return {
+            str(key): item if type(item) in _IN_JSON else _plain(item, (*path, str(key)), types)
+            for key, item in value.items()
+        }
+    if type(value) in (datetime, date):  # the usual ones, spared the tests below
+        types.append((path, _AS_TEXT[type(value)]))
+        return str(value)
     if isinstance(value, Enum):
         return _plain(value.value, path, types)
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+    if (isinstance(value, float) and math.isfinite(value)) or value is None or isinstance(value, str | int):
         return value
     if is_nan(value) and not isinstance(value, float):
         return None
@@ -148,9 +169,9 @@ def _plain(value: Any, path: Path, types: list[tuple[Path, str]]) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, [*path, str(key)], types) for key, item in value.items()}
+        return _plain(dict(value), path, types)
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item, [*path, position], types) for position, item in enumerate(value)]
+        return [_plain(item, (*path, position), types) for position, item in enumerate(value)]
     if hasattr(value, "tolist") and not isinstance(value, memoryview):  # NumPy's scalars and arrays
         return _plain(value.tolist(), path, types)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -167,4 +188,4 @@ def _as_text(value: Any) -> tuple[str, str]:
         return "base64", base64.b64encode(value).decode()
     if isinstance(value, timedelta):
         return "seconds", str(value.total_seconds())
-    return next((kind for kind, cls in _AS_TEXT.items() if isinstance(value, cls)), "repr"), str(value)
+    return next((kind for cls, kind in _AS_TEXT.items() if isinstance(value, cls)), "repr"), str(value)

@@ -39,6 +39,8 @@ class SourceState(_Record):
     """dlt stores a state only if it has changed, and one that is stored with every load shows overtaken runs."""
     cursors_by_table: dict[str, dict[str, list[Any] | None]] = {}
     """By table and resource, the signature of the cursor that knows all of the table's rows."""
+    deleted_by: dict[str, str] = {}
+    """By table, the latest load that had delete markers for it."""
     adopted: dict[str, Predecessor] = {}
 
 
@@ -46,7 +48,7 @@ class CursorState(BaseModel):
     """What a cursor knows besides dlt's `last_value` and `unique_hashes`."""
 
     boundary_digests: dict[str, str] = {}
-    """In a merge, by each of dlt's hashes, a digest of that row's values. It may change and keep its cursor value."""
+    """By dlt's hash, a digest of a row's values, with 1.0 as 1. A merged row may change and keep its cursor value."""
     ahead: dict[str, Any] = {}
     """By their digests, the values of the rows that have loaded and that the cursor does not follow: null, or far."""
     replayed_to: Any = None

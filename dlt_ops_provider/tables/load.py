@@ -50,8 +50,6 @@ class TableLoad(BaseModel):
     """As its range says, or as its rows have shown."""
     is_overtaken: bool = False
     """For a window: whether an ordinary run has moved the cursor since its range was read."""
-    rejected_by: str | None = None
-    """For a transformer in a replay: the latest load that has rejected one of the rows that it is fed."""
     rows: int = 0
     is_top_level: bool = True
     """False for the table of a list that its hints have given a key."""

@@ -87,8 +87,10 @@ class ColumnType:
         self._is_inexact = storage.inexact(root or {}, column)
         self._in_utc = get_context_timezone_name() == "UTC"
 
-    def of_values(self, values: Sequence[Any], kinds: Set[type]) -> Converted:
-        """Convert plain values, whose types besides None are `kinds`."""
+    def of_values(self, values: Sequence[Any], kinds: Set[type] | None = None) -> Converted:
+        """Convert plain values. `kinds` are their types besides None, if the caller knows them."""
+        if kinds is None:
+            kinds = set(map(type, values)) - {type(None)}
         with suppress(*_ARROW_REFUSES):
             if (array := self._at_once(values, kinds)) is not None and self._is_storable(array):
                 return Converted(array)
@@ -113,7 +115,7 @@ class ColumnType:
         if is_json_text:
             broken = {at for at, text in enumerate(values) if text is not None and not is_json(text)}
             values = [None if at in broken else value for at, value in enumerate(values)]
-        converted = self.of_values(values, set(map(type, values)) - {type(None)})
+        converted = self.of_values(values)
         converted.failures |= dict.fromkeys(broken, ConversionError(Cause.TYPE, "holds text that is not JSON"))
         return converted
 

@@ -120,3 +120,44 @@ def test_an_export_that_fails_halfway_leaves_the_file_that_was_there(shop, tmp_p
     (file := folder / "held.jsonl").write_text("an hour of repairs")
     assert shop.cli("quarantine", "export", "-s", "shop", "-o", file).exit_code == 1
     assert [each.read_text() for each in folder.iterdir()] == ["an hour of repairs"]
+
+
+def repair(shop, change):
+    file = shop.root / "repairs.jsonl"
+    entries = map(json.loads, output(shop, "quarantine", "export", "-s", "shop").splitlines())
+    file.write_text("\n".join(json.dumps(each | {"row": each["row"] | change(each["row"])}) for each in entries))
+    return shop.run(trigger="replay", repairs=file)
+
+
+def test_purge_keeps_a_repaired_row_until_the_cursor_has_passed_its_original(shop):
+    purge = ("quarantine", "purge", "-s", "shop", "--older-than", "1d", "-y")
+    shop.source(arguments=BY_ID, checks=NO_NEGATIVE)
+    shop.run([{"id": 1, "v": 1}, {"id": 2, "v": -2}])
+    repair(shop, lambda row: {"v": 2})
+    shop.query("update _dlt_rejected set rejected_at = '2020-01-01'")
+    assert "1 more were repaired" in output(shop, *purge)
+    shop.configure()
+    shop.run([{"id": 2, "v": -2}, {"id": 3, "v": 3}])
+    shop.run()
+    assert ("Deleted 1" in output(shop, *purge), shop.column("v")) == (True, [1, 2, 3])
+
+
+def test_a_replay_counts_no_row_that_another_of_its_rows_supersedes(shop):
+    shop.source(MERGE, checks=NO_NEGATIVE)
+    for v in (-9, -2, -1):
+        shop.run([{"id": 1, "v": v}])
+    shop.configure('columns.v = { min = -5, on_failure = "quarantine" }')
+    runs = [shop.run(trigger="replay", dry=dry) for dry in (True, False)]
+    assert [(run.replayed, run.still_held) for run in runs] == [(1, 0), (1, 0)]
+    assert (states(shop), shop.column("v")) == ([(-9, "superseded"), (-2, "superseded"), (-1, "replayed")], [-1])
+    assert output(shop, "quarantine", "replay", "-s", "shop") == "✓ 0 row(s) replayed, 0 still in quarantine\n"
+
+
+def test_a_repair_of_the_key_does_not_bring_back_a_row_that_may_have_been_deleted(shop):
+    hints = f"{MERGE}, columns={{'gone': {{'data_type': 'bool', 'hard_delete': True}}}}"
+    shop.source(hints, checks=f'schema = {{ on_failure = "quarantine" }}\n{NO_NEGATIVE}')
+    shop.run([{"id": 1, "v": 1}, {"id": "#2", "v": 2}, {"id": 3, "v": -3}])
+    shop.run([{"id": 2, "gone": True}])
+    shop.run([{"id": "#4", "v": 4}])
+    run = repair(shop, lambda row: {"id": abs(row["v"]), "v": abs(row["v"])})
+    assert (run.still_held, shop.column()) == (1, [1, 3, 4])

@@ -13,6 +13,7 @@ from dlt_ops_provider.testing.suite.steps import MERGE, days, noon
 
 CURSOR = "c=dlt.sources.incremental('t')"
 NO_NEGATIVE = 'columns.v = { non_negative = true, on_failure = "quarantine" }'
+QUARANTINE_NEW = 'schema = { on_failure = "quarantine" }'
 FEEDING = """
 @dlt.resource(name="orders", {hints})
 def orders({arguments}):
@@ -115,3 +116,63 @@ def test_a_row_that_the_sources_contract_discards_feeds_no_transformer(shop):
     shop.run([{"id": 1}])
     shop.run([{"id": 2}, {"id": 3, "surprise": 1}])
     assert shop.column() == shop.column(table="details") == [1, 2]
+
+
+LATEST = """
+@dlt.resource(name="orders", primary_key="id", write_disposition="merge")
+def orders(c=dlt.sources.incremental("t")):
+    yield from fed()
+
+@dlt.transformer(data_from=orders, primary_key="buyer", write_disposition="merge", parallelized={parallel})
+def latest(page, meta=None):
+    assert meta is None
+    for row in page:
+        made = {{"buyer": row["buyer"], "id": row["id"]}}
+        yield dlt.mark.with_table_name(made, "latest") if row["buyer"] % 2 else made
+
+@dlt.source(name="shop")
+def shop_source():
+    return orders, latest
+"""
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_what_a_transformer_makes_of_a_replayed_row_is_as_old_as_that_row(shop, parallel):
+    def orders(first, day, v, *buyers):
+        return [{"id": first + buyer, "t": noon(day), "v": v, "buyer": buyer} for buyer in buyers]
+
+    shop.source(code=LATEST.format(parallel=parallel), checks=NO_NEGATIVE)
+    shop.run(orders(10, 5, -1, 1, 2, 3, 6))
+    shop.run(orders(20, 6, 1, 1, 2, 3, 4, 5))
+    shop.run(orders(30, 7, -1, 3, 6))
+    shop.run(orders(40, 1, -1, 4, 6, 7), window=days(1, 2))
+    shop.run(orders(50, 20, -1, 5), window=days(19, 21))
+    shop.configure()
+    assert shop.run(trigger="replay").replayed == 10
+    assert shop.query("select id from latest order by buyer") == [(21,), (22,), (33,), (24,), (55,), (36,), (47,)]
+
+
+def test_a_first_load_of_delete_markers_does_not_freeze_the_schema(shop):
+    shop.source(f"{MERGE}, columns={{'gone': {{'data_type': 'bool', 'hard_delete': True}}}}", checks=QUARANTINE_NEW)
+    for rows in ([{"id": 1, "gone": True}], [{"id": 2, "gone": True}], [{"id": 3, "v": 1}], [{"id": 4, "new": 1}]):
+        shop.run(rows)
+    assert (shop.query("select id, v from orders"), states(shop)) == ([(3, 1)], ["open"])
+
+
+def test_a_window_that_rejects_all_rows_does_not_forget_a_table_that_has_loaded_since(shop):
+    shop.source("primary_key='id'", arguments=CURSOR, checks=NO_NEGATIVE)
+    shop.feed([{"id": 1, "t": noon(1), "v": -1}])
+    window = shop.advance(preflight, extract, gate, run=Run(source="shop", window=days(1, 2)))
+    shop.run([{"id": 2, "t": noon(5), "v": 1}])
+    shop.advance(load, run=window)
+    shop.source("primary_key='id'", arguments="c=dlt.sources.incremental('id')")
+    shop.run([{"id": 2, "t": noon(5), "v": 1}])
+    assert shop.column() == [2]
+
+
+@pytest.mark.parametrize("values", [(-1, -1.0), (-1.0, -1)])
+def test_a_row_without_a_key_is_known_at_the_boundary_whether_its_number_is_a_float(shop, values):
+    shop.source(arguments=CURSOR)
+    shop.run([{"t": noon(1), "v": values[0]}])
+    shop.configure(NO_NEGATIVE)
+    assert (shop.run([{"t": noon(1), "v": values[1]}]).extracted, shop.column("v")) == (0, [-1])

@@ -103,9 +103,6 @@ class Skipping:
                 conditions.append(all_of(self._loaded_by(ahead), self._is_greater(load, load.cursor, "t", "s")))
         elif bounds.window:
             conditions.append(self._may_be_later_than_window(load))
-        elif load.rejected_by:
-            is_later = self._table.load_id() > self._sql.value(load.rejected_by)
-            conditions.append(all_of(is_later, not_(self._loaded_by(self._covered))))
         if load.revisited:
             conditions.append(self._is_from_later_file(load))
         if load.rewritten:  # those rows are about to be removed

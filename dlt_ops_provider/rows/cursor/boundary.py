@@ -29,6 +29,7 @@ class BoundaryHashes:
         self._remembers = remembers
         self._start = frozenset(state.get("unique_hashes", ()))
         self._start_versions: dict[str, str] = dict(ours.boundary_digests)
+        self._by_digest = {digest: identity for identity, digest in self._start_versions.items()}
         self._is_legacy = self._end_is_legacy = has_legacy_dedup_hashes(self._start)
         self._end, self._versions = set(self._start), dict(self._start_versions)
         self._was_ahead: dict[str, Any] = dict(ours.ahead if remembers else {})
@@ -49,7 +50,7 @@ class BoundaryHashes:
         if not self._is_on:
             return old
         for at, row in _rows(rows, positions):
-            if (identity := self._identity(row, self._is_legacy)) not in self._start:
+            if (identity := self._known_as(row)) is None:
                 self._met_others = True
                 continue
             self._met.add(identity)
@@ -78,6 +79,8 @@ class BoundaryHashes:
             self._end.add(identity := self._identity(row, self._end_is_legacy))
             if self._has_versions:
                 self._versions[identity] = _digest(by_value(row))
+            elif not self._key and any(type(value) is float and value.is_integer() for value in row.values()):
+                self._versions[identity] = _digest(by_value(row), self._end_is_legacy)
 
     def may_be_ahead(self, key: Any) -> bool:
         with suppress(TypeError):
@@ -105,6 +108,14 @@ class BoundaryHashes:
             with suppress(KeyError):
                 key = key if self._has_versions or not self._key else resolve_column_value(self._key, row)
             yield at, _digest([key, value]), value
+
+    def _known_as(self, row: Row) -> str | None:
+        """Its hash among those at the start. A row without a key may have loaded with 1 where it now has 1.0."""
+        identity: str | None = self._identity(row, self._is_legacy)
+        if identity not in self._start and not self._key:
+            digest = _digest(by_value(row), self._is_legacy)
+            identity = self._by_digest.get(digest, digest)
+        return identity if identity in self._start else None
 
     def _identity(self, row: Row, legacy: bool) -> str:
         with suppress(KeyError):  # such a row breaks its table's schema, or only feeds others

@@ -152,7 +152,9 @@ class _Conformer:
         changes: dict[int, Change] = {}
         if converted.failures and name in table_schema.before and self._to.contract["data_type"] == "freeze":
             converted, changes = self._widen(columns, name, found, converted)
-        self._keep(columns, name, found, converted)
+        columns.arrays[name] = converted.array
+        for at, value in converted.coerced_values.items():
+            self.result.coerced_values.append(((*columns.frame.locate(at), *found.path), value))
         data_type = current.column["data_type"]
         is_text = str in found.kinds if found.kinds is not None else "string" in str(found.values.type)
         if converted.failures or data_type == "json" or (is_text and data_type in ("timestamp", "date", "time")):
@@ -194,13 +196,6 @@ class _Conformer:
             if value is not None and infer.natural_type(frame.table_schema, value, detects=self._detects) == data_type:
                 rows.add(int(root))
         self.result.inferred_from.append(rows)
-
-    def _keep(self, columns: Columns, name: str, found: Field, converted: Converted) -> None:
-        frame = columns.frame
-        columns.arrays[name] = converted.array
-        self.result.coerced_values += [
-            ((*frame.locate(at), *found.path), value) for at, value in converted.coerced_values.items()
-        ]
 
     def _refuse_new(self, columns: Columns, name: str, found: Field, mode: str) -> set[int]:
         table_schema, values = columns.frame.table_schema, infer.values_of(found)
@@ -273,4 +268,4 @@ def _label(found: Field) -> str:
 
 
 def _is_new(table_schema: TableSchema, name: str, found: Field) -> bool:
-    return table_schema.is_loaded and name not in table_schema.known and not table_schema.was_only_null(found.path)
+    return not (table_schema.is_open or name in table_schema.known or table_schema.was_only_null(found.path))

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dlt_ops_provider.checks.findings import Finding, change_finding
-from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.violations import Quote
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.package import Package
@@ -18,8 +17,8 @@ from dlt_ops_provider.tables.changes import Change, Kind, type_of_column
 from dlt_ops_provider.tables.types import ColumnType, to_values
 
 
-def applied_changes(package: Package, steps: Collection[RowStep], stamp: str | None) -> Iterator[Finding]:
-    """A finding for each schema change that the load applies. `stamp`, the load timestamp column, is left out."""
+def applied_changes(package: Package, steps: Collection[RowStep]) -> Iterator[Finding]:
+    """A finding for each schema change that the load applies. The load timestamp's column is left out."""
     owners = {table: step.processor for step in steps for table in step.processor.tables}
     for table_schema in package.dataset.by_name.values():
         above = [table_schema]
@@ -28,11 +27,11 @@ def applied_changes(package: Package, steps: Collection[RowStep], stamp: str | N
         if not ((processor := owners.get(above[-1].name)) and above[-1].is_loaded):
             continue
         writer = package.writer.tables.get(table_schema.name)
-        for change in _changes(table_schema, writer, stamp and table_schema.names.of((stamp,))):
+        for change in _changes(table_schema, writer, package.stamp and table_schema.names.of(package.stamp[:1])):
             rows, sample = _evidence(change, table_schema, writer) if writer and writer.files else (0, None)
             path = ".".join([*(name for each in above[-2::-1] for name in each.field), *change.field])
             quote = None if sample is None else Quote.of(path, sample)
-            sensitive: Sensitive = processor.engine.sensitive
+            sensitive = processor.engine.sensitive
             yield change_finding(processor.resource.name, change, rows, quote, sensitive, is_applied=True)
 
 

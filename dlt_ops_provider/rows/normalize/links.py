@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import shake_128
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from dlt.common.normalizers.json.helpers import get_nested_row_hash, get_primary_key, get_root_row_id_type
+from dlt.common.normalizers.json.helpers import get_primary_key, get_root_row_id_type
 from dlt.common.normalizers.utils import DLT_ID_LENGTH_BYTES
 from dlt.common.utils import digest128
 from numpy.typing import NDArray
@@ -131,8 +132,7 @@ def _ids(batch: Batch, columns: Columns, kept: Mask, parent_ids: Any) -> Any:
     schema, given = table_schema.dataset.schema, columns.arrays.get(table_schema.dataset.own("_dlt_id"))
     is_merge = table_schema.table.get("write_disposition") == "merge"
     if parent_ids is not None:
-        pairs = zip(parent_ids.to_pylist(), frame.indexes.tolist(), strict=True)
-        ids = pa.array([get_nested_row_hash(parent, table_schema.name, index) for parent, index in pairs], pa.string())
+        ids = _nested_ids(parent_ids, table_schema.name, frame.indexes)
     elif not is_merge or (kind := get_root_row_id_type(schema, table_schema.name)) == "random":
         ids = _random_ids(len(frame))
     else:
@@ -154,6 +154,14 @@ def _hash(row: Any, key: list[str] | None) -> str:
     return digest128(row_key("", "", row), DLT_ID_LENGTH_BYTES)  # it has a value that plain dlt does not load
 
 
+def _nested_ids(parent_ids: Any, table: str, indexes: NDArray[np.int64]) -> Any:
+    """What dlt's `get_nested_row_hash` gives, for a whole column. Two zeros fill each digest's last group of base64."""
+    names = pc.binary_join_element_wise(parent_ids, table, pa.array(indexes).cast(pa.string()), "_")
+    digests = [shake_128(name).digest(DLT_ID_LENGTH_BYTES) for name in names.cast(pa.binary()).to_pylist()]
+    letters = np.frombuffer(base64.b64encode(b"\0\0".join([*digests, b""])), np.uint8)
+    return _as_ids(letters.reshape(-1, 16)[:, :14])
+
+
 def _random_ids(count: int) -> Any:
     """Fourteen characters of base64 each, as dlt's are.
 
@@ -162,5 +170,9 @@ def _random_ids(count: int) -> Any:
     runs, places = np.divmod(np.arange(count), len(_IN_ORDER) ** 2)
     starts = np.frombuffer(base64.b64encode(os.urandom(9 * (count // len(_IN_ORDER) ** 2 + 1))), np.uint8)
     letters = np.column_stack([starts.reshape(-1, 12)[runs], *_IN_ORDER[np.array(np.divmod(places, len(_IN_ORDER)))]])
-    offsets = np.arange(0, 14 * count + 1, 14, dtype=np.int32)
-    return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(letters)))
+    return _as_ids(letters)
+
+
+def _as_ids(letters: NDArray[np.uint8]) -> Any:
+    offsets = np.arange(0, letters.size + 1, letters.shape[1], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(letters), pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(letters)))

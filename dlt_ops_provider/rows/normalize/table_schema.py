@@ -23,6 +23,7 @@ MOST_NESTED_TABLES = 300
 ALSO = "x-dlt-ops-also"
 """On the hint for a union: the type that dlt gives it, which a table that exists may keep."""
 
+_EVOLVES_ONCE = "evolve-columns-once"
 _LONG_DECIMAL: Type = {"data_type": "decimal", "precision": 38, "scale": 18}
 """For floats beside integers that a float would round."""
 
@@ -48,6 +49,8 @@ class TableSchema:
         self.dataset, self.table, self.parent, self.name = dataset, table, parent, table["name"] or ""
         self.columns = table["columns"]
         self.is_loaded = utils.has_table_seen_data(table)
+        self.is_open = not self.is_loaded or _EVOLVES_ONCE in (table.get("x-normalizer") or {})
+        """Whether it takes any column, frozen or not, as no load has brought it a whole row yet."""
         self.known = set(self.columns)
         """The columns that a frozen table may fill: those of earlier loads, if only as null, and a model's."""
         self.declared: TTableSchemaColumns = {}
@@ -183,7 +186,7 @@ class TableSchema:
                 if name not in self.columns:
                     self.columns[name] = hint.copy()
                 self._follow_live(name)
-            elif name in self.known or not (frozen and self.is_loaded) or _is_dlts(name, hint):
+            elif name in self.known or self.is_open or not frozen or _is_dlts(name, hint):
                 taken[name] = hint.copy()
                 self.known.add(name)
         utils.merge_columns(self.columns, taken, merge_compound_props=False)
@@ -193,8 +196,13 @@ class TableSchema:
         """Make the table part of the schema, as one that has rows."""
         self.dataset.schema.tables.setdefault(self.name, self.table)
         normalizer: Any = self.table.setdefault("x-normalizer", {})
-        normalizer.pop("evolve-columns-once", None)
+        normalizer.pop(_EVOLVES_ONCE, None)
         normalizer["seen-data"] = True
+
+    def stay_open(self) -> None:
+        """This load has only delete markers for it, which do not show its columns. dlt knows this flag too."""
+        if self.is_open:
+            cast(Any, self.table)["x-normalizer"][_EVOLVES_ONCE] = True
 
     def note_fields(self) -> None:
         """Record which field each column stores, for later loads. A model may rename its own, so those need no mark."""

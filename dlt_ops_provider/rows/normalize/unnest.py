@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -120,7 +120,7 @@ def _columns(rows: Sequence[Row], frame: Frame, path: Path) -> Iterator[tuple[st
     if set(map(type, keys)) - {str}:
         rows = [{str(plain(key)): value for key, value in row.items()} for row in rows]
         keys = dict.fromkeys(chain.from_iterable(rows))
-    return ((key, [row.get(key) for row in rows]) for key in keys)
+    return ((key, list(map(dict.get, rows, repeat(key)))) for key in keys)
 
 
 def _plain(values: list[Any]) -> tuple[list[Any], set[type]]:

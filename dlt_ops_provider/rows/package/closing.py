@@ -15,6 +15,7 @@ from dlt_ops_provider.rows.identity import Identity, older_versions
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.rows.pipe.step import RowStep
+from dlt_ops_provider.rows.quarantine.replay import Replay
 from dlt_ops_provider.tables.changes import CAST_TO_TEXT
 from dlt_ops_provider.tables.declared import column_of
 from dlt_ops_provider.tables.key_text import key_text
@@ -31,7 +32,7 @@ class Closed:
     """The resources that have given all rows that their source has."""
 
 
-def close(package: Package, steps: Collection[RowStep], cut_short: bool) -> Closed:
+def close(package: Package, steps: Collection[RowStep], cut_short: bool, replay: Replay | None) -> Closed:
     """`cut_short` says that a resource raised after a checkpoint."""
     loading = [step for step in steps if step.processor.loads]
     closed = Closed(skipped=Counter({step: step.discarded for step in loading}))
@@ -47,6 +48,10 @@ def close(package: Package, steps: Collection[RowStep], cut_short: bool) -> Clos
         writer, loads = package.writer.tables[name], [load for _, load in parts]
         _refuse_rivals(name, [step for step, _ in parts])
         dropped = _older_versions(writer, loads)
+        if replay and any(step.resource.is_transformer for step, _ in parts):
+            dropped = sorted({*dropped, *replay.made_of_older_rows(writer, loads[0])})
+        if {load.has_only_markers for load in loads if load.rows} == {True}:
+            writer.table_schema.stay_open()
         for step, load in parts:
             _note_missing_rows(step, load, writer, cut_short)
         for each in package.writer.under(writer.table_schema):
@@ -166,7 +171,7 @@ def _older_versions(writer: TableWriter, loads: Sequence[TableLoad]) -> list[int
     if typed.get(identity.version or "", {}).get("data_type") == "text":
         for each in loads:
             each.version_is_digits = bool(pc.all(pc.ascii_is_decimal(rows[identity.version])).as_py())
-    return older_versions(rows, identity, key)
+    return older_versions(rows, identity, key, writer.arrivals)
 
 
 def _refuse_rivals(table: str, steps: Sequence[RowStep]) -> None:

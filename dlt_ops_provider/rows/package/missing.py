@@ -42,7 +42,7 @@ class MissingRows:
         arrays = []
         for name, values in zip(self.mode.merge_key, zip(*scopes, strict=True), strict=False):
             kind = table_schema.known_type(name)
-            if not kind or (converted := kind.of_values(values, set(map(type, values)))).failures:
+            if not kind or (converted := kind.of_values(values)).failures:
                 return None
             arrays.append(converted.array)
         return list(key_text(arrays).to_pylist()) if arrays else []

@@ -1,9 +1,11 @@
 """What all resources of one extract write into: the tables' dataset, their files, and the quarantine."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
+from datetime import datetime
 from decimal import Decimal
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -33,31 +35,41 @@ class Package:
     dataset: DatasetSchema
     load_id: str
 
-    def __init__(self, source: Source, run_id: str, folder: Path, target: Target, live: LiveTables) -> None:
-        self.source, self.folder, self.target = source, folder, target
+    def __init__(
+        self,
+        source: Source,
+        run_id: str,
+        folder: Path,
+        target: Target,
+        live: LiveTables,
+        progress: Callable[[str], None],
+        stamp: tuple[str, datetime] | None,
+    ) -> None:
+        """`stamp` is the load timestamp's column and value."""
+        self.source, self.folder, self.target, self.progress, self.stamp = source, folder, target, progress, stamp
         self.writer = PackageWriter(folder, _rows_in_a_file())
-        self.quarantine = QuarantineWriter(source, run_id, folder, lambda rows: self.add_own(TABLES[REJECTED], rows))
+        self.quarantine = QuarantineWriter(source, run_id, folder, partial(self.add_own, TABLES[REJECTED]))
         self.quarantine_index = QuarantineIndex(target, source.name)
         self.part_numbers = count()
         self.lock = threading.RLock()
         """A parallel resource that reads its cursor's `last_value` has waiting rows checked in its own thread."""
-        self._storage, self._live = target.storage, live
+        self._live = live
         self.has_begun = False
 
     def begin(self, schema: Schema, load_id: str) -> None:
         if not self.has_begun:
             require_relational(schema)
-            self.dataset = DatasetSchema(schema, self._storage, self._live, self._largest)
+            self.dataset = DatasetSchema(schema, self.target.storage, self._live, self._largest)
             self.load_id = load_id
             self.has_begun = True
 
-    def add_own(self, table: TTableSchema, rows: Sequence[Row]) -> None:
+    def add_own(self, table: TTableSchema, rows: Sequence[Row] | Batch) -> None:
         """Rows for one of our tables. They take the same way as any, less the checks."""
         declared = utils.normalize_table_identifiers(deepcopy(table), self.dataset.schema.naming)
         if (table_schema := self.dataset.by_name.get(declared["name"] or "")) is None:
             table_schema = self.dataset.declare({**declared, "resource": table["name"]})
             table_schema.declare(declared["columns"], reviewed=declared["columns"], frozen=False)
-        batch = Batch(rows)
+        batch = rows if isinstance(rows, Batch) else Batch(rows)
         conformed = conform(
             batch, TargetTable(table_schema, {"tables": "evolve", "columns": "evolve", "data_type": "freeze"}, 0, True)
         )

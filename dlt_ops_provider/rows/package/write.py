@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from dlt_ops_provider.rows.identity import Version
 from dlt_ops_provider.rows.normalize.links import Rows
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -25,6 +26,8 @@ class TableWriter:
         self.files: list[Path] = []
         self.numbers: list[NDArray[np.int64]] = []
         """For each row of a nested table, the number of its top-level row."""
+        self.arrivals: list[Version] = []
+        """In a replay, for each row, when it was rejected, or the row that it is made of."""
         self._folder, self._file_rows = folder, file_rows
         self._buffer: list[Any] = []
         self._buffered_rows = self._rows_in_file = 0

@@ -1,10 +1,8 @@
 """Conforms a resource's new rows, has them checked, and writes each to its table or to the quarantine."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -18,7 +16,7 @@ from dlt_ops_provider.checks.engine import Engine, Verdict
 from dlt_ops_provider.checks.violations import MISSING, MismatchesByRow, SchemaMismatch
 from dlt_ops_provider.dlt_bridge.resources import model_of, table_name_for
 from dlt_ops_provider.errors import ConfigError
-from dlt_ops_provider.rows.identity import stored_column
+from dlt_ops_provider.rows.identity import Version, stored_column
 from dlt_ops_provider.rows.normalize.conform import Conformed, TargetTable, conform
 from dlt_ops_provider.rows.normalize.declare import aliases_of, declare
 from dlt_ops_provider.rows.normalize.links import link
@@ -79,10 +77,6 @@ class _Part:
     ignored: set[int] = field(default_factory=set)
     conformed: Conformed = field(default_factory=Conformed)
 
-    def has(self, position: int) -> bool:
-        at = bisect_left(self.positions, position)
-        return at < len(self.positions) and self.positions[at] == position
-
 
 class BatchProcessor:
     """One resource's. One that only feeds others has no table, and its rows are checked as they are."""
@@ -91,15 +85,7 @@ class BatchProcessor:
     missing: MissingRows
 
     def __init__(
-        self,
-        resource: DltResource,
-        engine: Engine,
-        package: Package,
-        extract_range: ExtractRange,
-        *,
-        loads: bool,
-        stamp: tuple[str, datetime] | None,
-        progress: Callable[[str], None],
+        self, resource: DltResource, engine: Engine, package: Package, extract_range: ExtractRange, *, loads: bool
     ) -> None:
         self.resource, self.engine, self.package, self.loads = resource, engine, package, loads
         self.written = Counter[str]()
@@ -110,21 +96,17 @@ class BatchProcessor:
         self.extract_range = extract_range
         self.quarantine = ResourceQuarantine(resource.name, engine, package, extract_range)
         self.has_row_hints = False
-        self.source_contract: object = None
         self.origin: FileOrigin | None = None
         """The file that the next rows are from."""
         self.files: set[str | None] = set()
         """All that its rows are from."""
+        self.arrival = Version()
+        """In a replay: when the next rows were rejected, or those that they are made of."""
         self._aliases = list(aliases_of(model_of(resource), set()))
         self._stored_hints: str | None = None
         self.fed_modes: list[WriteMode] = []
-        self._stamp, self._progress = stamp, progress
         self._target_table: dict[tuple[str, bool], TargetTable] = {}
         self.missing = MissingRows(WriteMode.of({}))
-
-    @property
-    def may_discard(self) -> bool:
-        return "discard_row" in f"{self.resource.schema_contract} {self.source_contract}"
 
     @property
     def cursor_mode(self) -> WriteMode:
@@ -185,7 +167,7 @@ class BatchProcessor:
         return Outcome(verdict.batch, rejections, discarded)
 
     def show_progress(self, waiting: int = 0) -> None:
-        self._progress(f"{self.resource.name}: {self.passed + waiting:,} rows")
+        self.package.progress(f"{self.resource.name}: {self.passed + waiting:,} rows")
 
     def target_table(self, sample: Any, meta: object, *, columnar: bool) -> TargetTable:
         name = table_name_for(self.resource, sample, meta)
@@ -278,9 +260,9 @@ class BatchProcessor:
     def _added(self, part: _Part) -> dict[str, Any]:
         """The file, and the load timestamp. scd2 would take a new one for a new version of every row."""
         added = {part.to.table_schema.dataset.own(FILE): pa.scalar(self.origin.name)} if self.origin else {}
-        if not self._stamp or WriteMode.of(part.to.table_schema.table).keeps_history:
+        if not self.package.stamp or WriteMode.of(part.to.table_schema.table).keeps_history:
             return added
-        column, moment = self._stamp
+        column, moment = self.package.stamp
         name = part.to.table_schema.names.of((column,))
         if (own := part.conformed.tables[0].fields.get(name)) and not own.is_empty:
             raise ConfigError(
@@ -295,17 +277,21 @@ class BatchProcessor:
             link(part.batch, part.conformed, keep, package.load_id, self._added(part), with_ids=not part.to.columnar)
         )
         package.writer.add(tables)
-        self.written.update(
-            {rows.table_schema.name: len(rows.table) for rows in tables if rows.root is rows.table_schema}
-        )
+        for rows in tables:
+            if rows.root is rows.table_schema:
+                self.written[rows.root.name] += len(rows.table)
+                if self.extract_range.is_replay:
+                    package.writer.tables[rows.root.name].arrivals += [self.arrival] * len(rows.table)
 
-    def _declarations(self, filtered: FilteredBatch, parts: list[_Part], at: int) -> Declarations:
-        """What a replay of a rejected row has to know."""
+    def _declarations(self, filtered: FilteredBatch, parts: list[_Part], at: int) -> str | None:
+        """What a replay of a rejected row has to know, as JSON."""
         hints = None
-        if self.has_row_hints and any(part.has(at) for part in parts):
+        if self.has_row_hints and any(at in part.positions for part in parts):
             sample = filtered.given.item if isinstance(filtered.given, TableBatch) else filtered.typed.items[at]
             hints = json.typed_dumps(self.resource.compute_table_schema(sample, filtered.metas[at]))
-        return Declarations(aliases=self._aliases, table=hints)
+        if not (hints or self._aliases):
+            return None
+        return Declarations(aliases=self._aliases, table=hints).model_dump_json(exclude_defaults=True)
 
 
 def _delete_markers(part: _Part) -> list[int]:
@@ -315,7 +301,7 @@ def _delete_markers(part: _Part) -> list[int]:
     table_schema, values = part.to.table_schema, part.batch.values(column)
     if (table_schema.data_type(column) or next((type_of(v) for v in values if v is not None), None)) != "bool":
         return [at for at, value in enumerate(values) if value is not None]
-    flags = ColumnType({"data_type": "bool"}, table_schema.dataset.storage).of_values(values, set(map(type, values)))
+    flags = ColumnType({"data_type": "bool"}, table_schema.dataset.storage).of_values(values)
     return [at for at, flag in enumerate(flags.array.to_pylist()) if flag]
 
 

@@ -12,7 +12,7 @@ from dlt.extract.hints import HintsMeta
 
 from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
 from dlt_ops_provider.dlt_bridge.incremental import before_last_value, start_of
-from dlt_ops_provider.dlt_bridge.pipes import Envelope
+from dlt_ops_provider.dlt_bridge.pipes import Envelope, Tag
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, take_hints
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.cursor.filter import Bounds, Cursor
@@ -43,7 +43,13 @@ class RowStep:
     """Each item is validated and sifted at once, since its source may look at the cursor after every `yield`."""
 
     def __init__(
-        self, processor: BatchProcessor, validator: ModelValidator | None, bounds: Bounds, *, feeds: bool
+        self,
+        processor: BatchProcessor,
+        validator: ModelValidator | None,
+        bounds: Bounds,
+        *,
+        feeds: bool,
+        may_discard: bool,
     ) -> None:
         self.processor, self.resource, self.validator, self.bounds = processor, processor.resource, validator, bounds
         self.cursor: Cursor | None = None
@@ -58,7 +64,7 @@ class RowStep:
         """Whether it has failed by itself, or with a resource that it is tied to."""
         self.feeds, self._lock = feeds, processor.package.lock
         # Nothing may be derived from a row that is rejected. Any other failure ends the run, and all that was derived.
-        self._may_wait = not (feeds and (processor.engine.quarantines or processor.may_discard))
+        self._may_wait = not (feeds and (processor.engine.quarantines or may_discard))
         self._waiting = _Waiting()
         self._state: dict[str, Any] = {}
 
@@ -74,6 +80,10 @@ class RowStep:
             try:
                 if self.is_stopped:
                     return None
+                if isinstance(meta, Tag):
+                    if meta.value != self.processor.arrival:
+                        self.flush()
+                    self.processor.arrival, meta = meta
                 if isinstance(item, Envelope):
                     return self.on_envelope(self, item)
                 if isinstance(item, Read) and item.origin != self.processor.origin:
@@ -112,7 +122,8 @@ class RowStep:
     def pass_on(self, filtered: FilteredBatch) -> tuple[list[Any], Outcome]:
         """Check and write rows. Returns the items for the transformers too."""
         outcome = self.processor.process(filtered)
-        passed = filtered.without({*outcome.rejections, *outcome.discarded})
+        left_out = {*outcome.rejections, *outcome.discarded}
+        passed = filtered.typed.without(left_out)
         self.discarded += len(outcome.discarded)
         if outcome.rejections:
             rejected = filtered.typed.take(sorted(outcome.rejections))
@@ -122,14 +133,15 @@ class RowStep:
                 missing.add_rejected(rejected, own=False)
         if self.cursor:
             follow = self.cursor.note_replayed if self.processor.extract_range.is_replay else self.cursor.advance
-            follow(self.cursor_side(passed.given, passed.typed), passed.typed)
-        if not len(passed.typed):
+            values = self.cursor_side(filtered.given, filtered.typed)
+            follow(passed if values is filtered.typed else values.without(left_out), passed)
+        if not len(passed):
             return [], outcome
-        if isinstance(passed.typed, TableBatch):
-            return [passed.typed.item], outcome
+        if isinstance(passed, TableBatch):
+            return [passed.item], outcome
         if filtered.form in TABLES and self.feeds:
-            return [as_table(outcome.stored.without({*outcome.rejections, *outcome.discarded}), filtered.form)], outcome
-        return list(passed.typed.items), outcome
+            return [as_table(outcome.stored.without(left_out), filtered.form)], outcome
+        return list(passed.items), outcome
 
     def flush(self) -> None:
         """Check the rows that are waiting."""

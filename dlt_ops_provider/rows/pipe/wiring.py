@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import datetime
 from typing import Any, Literal, cast
 
 from dlt.common.normalizers.json.relational import DataItemNormalizer
@@ -73,11 +72,10 @@ def wire(
     package: Package,
     bounds: Mapping[str, Bounds],
     ranges: Mapping[str, ExtractRange],
-    started_at: datetime,
-    progress: Callable[[str], None],
 ) -> dict[RowStep, RowHook]:
     """A step for each selected resource. One that only feeds others has one if it has checks, a model or a cursor."""
-    config, column = package.source, project.settings.load_timestamp_column
+    config = package.source
+    may_drop, sensitive = _may_drop(project, config), Sensitive.of(project, config)
     propagation: Any = {"propagation": {"root": {"_dlt_load_id": ROOT_LOAD_ID}}}
     DataItemNormalizer.update_normalizer_config(source.schema, propagation)
     resources = list({id(each): each for each in source.resources.extracted}.values())
@@ -89,24 +87,14 @@ def wire(
         is_replay = ranges[name].is_replay
         if not (loads or assertions or model_of(resource) or cursor_of(resource) or is_replay):
             continue
-        may_drop = _may_drop(project, config)
         _apply_contract(config, source, resource, may_drop=may_drop)
-        engine = Engine(
-            name, assertions, Sensitive.of(project, config).with_aliases(aliases_of(model_of(resource), set()))
-        )
-        processor = BatchProcessor(
-            resource,
-            engine,
-            package,
-            ranges[name],
-            loads=loads,
-            stamp=(column and (column, started_at)) or None,
-            progress=progress,
-        )
-        processor.source_contract = source.schema_contract
+        engine = Engine(name, assertions, sensitive.with_aliases(aliases_of(model_of(resource), set())))
+        processor = BatchProcessor(resource, engine, package, ranges[name], loads=loads)
+        may_discard = "discard_row" in f"{resource.schema_contract} {source.schema_contract}"
         own = resource.validator
         validator = ModelValidator(own, may_drop=may_drop) if isinstance(own, PydanticValidator) else None
-        step = RowStep(processor, validator, bounds.get(name) or Bounds(Clock(config.zone)), feeds=name in parents)
+        own_bounds = bounds.get(name) or Bounds(Clock(config.zone))
+        step = RowStep(processor, validator, own_bounds, feeds=name in parents, may_discard=may_discard)
         steps[step] = RowHook(resource, step, feeds=name in parents, envelopes=is_replay)
     for step in steps:
         fed = [other for other in steps if other.processor.loads and step.resource.name in _above(other.resource)]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class Candidates:
             raise ConfigError(
                 f"the file has {len(unknown)} row(s) that are not in this quarantine, such as {min(unknown)}"
             )
-        self.counts = Counter({name: len(places) for name, places in self._places.items()})
+        self.resources = set(self._places)
 
     def of(self, resource: str) -> Iterator[Candidate]:
         """In their order of arrival, so that of two versions the later one is given last."""

@@ -1,35 +1,38 @@
 """Sends open rows down their resource's own pipe, so that they take the ordinary way and feed its transformers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache
 from itertools import groupby, islice
 from typing import Any
 
-from dlt.extract import DltResource, DltSource
-from dlt.extract.items import TableNameMeta
+from dlt.extract import DltSource
+from dlt.extract.items import DataItemWithMeta, TableNameMeta
 
-from dlt_ops_provider.checks.batch import Batch, Row
+from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
 from dlt_ops_provider.checks.plan import Assertion, Plan
 from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, SchemaCheck
 from dlt_ops_provider.destinations.sql import select
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.dlt_bridge.pipes import Envelope, replace_data
+from dlt_ops_provider.dlt_bridge.pipes import Envelope, Tag, replace_data
 from dlt_ops_provider.dlt_bridge.resources import parent_chain
-from dlt_ops_provider.rows.identity import Version, comparable
+from dlt_ops_provider.rows.identity import Identity, Version, comparable
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
+from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.rows.pipe.processor import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates
 from dlt_ops_provider.rows.quarantine.index import existing_rows
+from dlt_ops_provider.rows.quarantine.superseding import OpenRows, superseded_in_replay
 from dlt_ops_provider.store.files import FileRecords
-from dlt_ops_provider.store.quarantine import RowState
-from dlt_ops_provider.store.row_json import TABLES, Form, form_of, is_columnar
-from dlt_ops_provider.tables.load import BackfillOrReplay
+from dlt_ops_provider.store.quarantine import QuarantineTable, RowState
+from dlt_ops_provider.store.row_json import TABLES, form_of
+from dlt_ops_provider.tables.load import BackfillOrReplay, TableLoad
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 _PAGE = 1000
@@ -62,25 +65,30 @@ class Replay:
     """Each page travels from the head of its pipe in an envelope, which only its own resource's step opens."""
 
     def __init__(
-        self, source: DltSource, candidates: Candidates, target: Target, covered: Sequence[BackfillOrReplay]
+        self,
+        source: DltSource,
+        candidates: Candidates,
+        target: Target,
+        covered: Sequence[BackfillOrReplay],
+        deleted_by: Mapping[str, str],
     ) -> None:
         """Narrows the source to the resources that have open rows, and those that they feed."""
         self.closed: dict[str, RowState] = {}
         self.repaired: list[str] = []
-        self._rejected_by: dict[str, str] = {}
-        self.still_open = Counter[str]()
-        """By the reason."""
+        self.still_open: dict[str, str] = {}
+        """By `row_key`, the reason."""
         self.unchecked = Counter[RowState]()
         """The rows that never reach the checks, by the state that they end in."""
-        self._candidates, self._target = candidates, target
+        assert target.adapter
+        self._candidates, self._target, self._adapter, self._deleted_by = candidates, target, target.adapter, deleted_by
+        self._source = source.name
         self._windows = {each.load_id: each.window for each in covered if each.window}
         self._replays = {each.load_id for each in covered if not each.window}
         self._latest_load, self._file_ranks = cache(self._read_latest_load), cache(self._read_file_ranks)
-        wanted = set(+candidates.counts)
-        selected = source.selected_resources.items()
+        wanted, selected = candidates.resources, source.selected_resources.items()
         source.resources.select(*(name for name, each in selected if wanted & {r.name for r in parent_chain(each)}))
         for name in wanted - {each.name for each in source.resources.extracted}:
-            self._leave_open(f"resource {name!r} is not selected", candidates.counts[name])
+            self._leave_open(f"resource {name!r} is not selected", candidates.of(name))
 
     def feed(self, steps: Sequence[RowStep], trim: Callable[[str, Row], Row]) -> None:
         """`trim` takes from a resource's row the columns that have been excluded since it was rejected."""
@@ -91,27 +99,55 @@ class Replay:
                 below = [each.resource for each in steps if parent_chain(each.resource)[-1].name == step.resource.name]
                 replace_data(step.resource, self._pages([each.name for each in below]))
 
-    def rejected_by(self, resource: DltResource) -> str | None:
-        """If it has been fed replayed rows: the latest load that rejected one of those, or of its own."""
-        loads = [self._rejected_by.get(each.name, "") for each in parent_chain(resource)]
-        return max(loads) if any(loads[1:]) else None
+    def made_of_older_rows(self, writer: TableWriter, load: TableLoad) -> Iterator[int]:
+        """The numbers of a transformer's rows that lose to the table's, where no column tells their age.
 
-    def _pages(self, resources: Sequence[str]) -> Iterator[_Page]:
+        Each is as old as the rejected row that it is made of.
+        """
+        table_schema, mode = writer.table_schema, WriteMode.of(writer.table_schema.table)
+        is_dated = Identity.of(mode, load.cursor).version in table_schema.typed
+        if is_dated or not (mode.has_versions and writer.rows and table_schema.before.keys() >= set(mode.key)):
+            return
+        existing = existing_rows(self._target, table_schema, TableBatch(writer.read(mode.key)), mode.key, None)
+        resume = load.extract_range.resume if load.extract_range.has_started else None
+        for number, (own, others) in enumerate(zip(writer.arrivals, existing, strict=True)):
+            if resume and own.window_start and resume < datetime.fromisoformat(own.window_start):
+                # No ordinary run has read as far as that window.
+                others = [each for each in others if each.load_id in self._windows]
+            if any(self._as_loaded(each, own.file_rank).is_newer(own, highest_wins=True) for each in others):
+                yield number
+
+    def supersede(self, steps: Iterable[RowStep]) -> None:
+        """Close the rows that lose to another of this replay, so that they count neither as replayed nor as open."""
+        table = QuarantineTable(self._adapter, self._source)
+        for step in steps:
+            for part in step.processor.quarantine.parts.values():
+                if not (part.identity.key and step.processor.passed):
+                    continue
+                table_schema = step.processor.package.dataset.by_name.get(part.table or "")
+                open_rows = OpenRows(table, part.resource, part.table_name, part.identity)
+                with self._target.connected():
+                    stored = open_rows.all(table_schema.known_type if table_schema else lambda column: None)
+                for key in superseded_in_replay(part, stored, self.closed):
+                    if self.still_open.pop(key, None) or key in self.closed:
+                        self.closed[key] = RowState.SUPERSEDED
+
+    def _pages(self, resources: Sequence[str]) -> Iterator[DataItemWithMeta]:
         def kind(each: Candidate) -> object:
             stored = each.stored
-            return stored.load_id, stored.table_name, stored.declared, stored.row_file, _form(each)
+            return stored.load_id, stored.table_name, stored.declared, stored.row_file, form_of(stored.row_types)
 
         for name in resources:
             for _, rows in groupby(self._candidates.of(name), kind):
                 while page := list(islice(rows, _PAGE)):
-                    yield _Page(name, page)
+                    yield DataItemWithMeta(Tag(page[0].version._replace(value=None, place=0)), _Page(name, page))
 
     def _open(self, step: RowStep, page: _Page) -> Any:
         if page.resource != step.resource.name:
             return page if step.feeds else None
-        has_form = form_of(page.candidates[0].stored.row_types) is not None
+        has_form = form_of(page.candidates[0].stored.row_types)[1]
         if step.feeds and not step.processor.loads and not has_form:
-            self._leave_open("0.1.0 did not record in which form its transformers take it", len(page.candidates))
+            self._leave_open("0.1.0 did not record in which form its transformers take it", page.candidates)
             return None
         candidates, filtered = self._filter(step, page.candidates)
         if not candidates:
@@ -120,11 +156,9 @@ class Replay:
         for at, each in enumerate(candidates):
             if reasons := outcome.rejections.get(at):
                 checks = ", ".join(dict.fromkeys(reason.assertion.key for reason in reasons))
-                self.still_open[f"it fails {checks.replace('()', '')}"] += 1
+                self.still_open[each.stored.row_key] = f"it fails {checks.replace('()', '')}"
             else:
                 self.closed[each.stored.row_key] = RowState.REPLAYED
-                latest = self._rejected_by.get(page.resource, "")
-                self._rejected_by[page.resource] = max(latest, each.stored.load_id or "")
                 if each.is_repaired:
                     self.repaired.append(each.stored.row_key)
         if step.cursor and (originals := [each.original for each in candidates if each.is_repaired]):
@@ -144,7 +178,9 @@ class Replay:
         step.processor.read_from(FileOrigin(first.row_file, page[0].version.file_rank) if first.row_file else None)
         given = Batch([self._trim(resource.name, each.row) for each in page])
         validated = step.validate(given)
-        filtered = FilteredBatch(given, validated.batch, validated.mismatches, [meta] * len(given), _form(page[0]))
+        filtered = FilteredBatch(
+            given, validated.batch, validated.mismatches, [meta] * len(given), form_of(first.row_types)[0]
+        )
         if step.bounds.declared is not None:
             step.follow(step.bounds.declared).require_usable(
                 step.cursor_side(given, filtered.typed), filtered.mismatches
@@ -156,7 +192,7 @@ class Replay:
             left_out |= self._outdated(step, table_schema, page, filtered.typed)
         for at, reason in left_out.items():
             if reason:
-                self._leave_open(reason, 1)
+                self._leave_open(reason, [page[at]])
             else:
                 self.closed[page[at].stored.row_key] = RowState.SUPERSEDED
                 self.unchecked[RowState.SUPERSEDED] += 1
@@ -175,7 +211,15 @@ class Replay:
         if mode.deletes == "nothing":
             return
         identity = step.processor.quarantine.identity(mode, table_schema)
-        values = identity.identify(rows, table_schema.known_type)["value"].to_pylist()
+        found = identity.identify(rows, table_schema.known_type)
+        values, rekeyed = found["value"].to_pylist(), set()
+        if mode.hard_delete and self._deleted_by.get(table_schema.name, "") >= load_id:
+            # A delete marker supersedes by the key that the row was rejected with, and leaves nothing behind.
+            originals = step.validate(Batch([each.original for each in page])).batch
+            before = identity.identify(originals, table_schema.known_type)["row_id"].to_pylist()
+            rekeyed = {
+                at for at, key in enumerate(found["row_id"].to_pylist()) if page[at].is_repaired and key != before[at]
+            }
         key, ranks = mode.key or mode.merge_key, self._file_ranks() if page[0].version.file_rank else None
         existing = existing_rows(self._target, table_schema, rows, key, identity.version, ranks)
         is_replaced = mode.disposition == "replace" or (mode.deletes == "table" and not mode.key)
@@ -187,7 +231,7 @@ class Replay:
                 yield at, None if mode.key else "a later load has replaced the rows of its merge key"
             elif is_replaced and self._latest_load(table_schema) > load_id:
                 yield at, "the table has been replaced since it was rejected"
-            elif may_be_deleted and not others and self._latest_load(table_schema) > load_id:
+            elif not others and (at in rekeyed or (may_be_deleted and self._latest_load(table_schema) > load_id)):
                 yield at, "its key is not in the table, and another load may have deleted it"
 
     def _as_loaded(self, version: Version, file_rank: int) -> Version:
@@ -195,7 +239,7 @@ class Replay:
         version = version._replace(file_rank=version.file_rank or file_rank, place=-1)
         if version.load_id in self._replays:
             return version._replace(load_id="")
-        return version.in_window(self._windows[version.load_id]) if version.load_id in self._windows else version
+        return version.in_window(self._windows.get(version.load_id))
 
     def _duplicates(
         self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch
@@ -214,21 +258,20 @@ class Replay:
                     if any(assertion.type in stored.checks or each.load_id == stored.load_id for each in others):
                         yield at, f"it fails {assertion.key} against the table"
 
-    def _leave_open(self, reason: str, rows: int) -> None:
-        self.still_open[reason] += rows
-        self.unchecked[RowState.OPEN] += rows
+    def _leave_open(self, reason: str, rows: Iterable[Candidate]) -> None:
+        for each in rows:
+            self.still_open[each.stored.row_key] = reason
+            self.unchecked[RowState.OPEN] += 1
 
     def _read_file_ranks(self) -> dict[str | None, int]:
-        adapter = self._target.adapter
-        assert adapter
         with self._target.connected():
-            records = FileRecords(adapter, adapter.source or "").read(None)
+            records = FileRecords(self._adapter, self._source).read(None)
         return {each.name: each.rank for each in records.values() if each.name}
 
     def _read_latest_load(self, table_schema: TableSchema) -> str:
         """Of those that the table has rows of, besides replays."""
-        adapter, dataset = self._target.adapter, table_schema.dataset
-        if not (adapter and dataset.own("_dlt_load_id") in dataset.live(table_schema.name)):
+        adapter, dataset = self._adapter, table_schema.dataset
+        if dataset.own("_dlt_load_id") not in dataset.live(table_schema.name):
             return ""
         with self._target.connected():
             query = select([adapter.sql.own("_dlt_load_id", "t")], adapter.sql.table(table_schema.name, "t"))
@@ -243,8 +286,3 @@ def _table_of(step: RowStep, filtered: FilteredBatch) -> TableSchema | None:
             sample, meta = filtered.typed.items[0], filtered.metas[0]
             return step.processor.target_table(sample, meta, columnar=filtered.form in TABLES).table_schema
     return None
-
-
-def _form(candidate: Candidate) -> Form:
-    row_types = candidate.stored.row_types
-    return form_of(row_types) or ("arrow" if is_columnar(row_types) else "page")

@@ -1,14 +1,16 @@
 """One resource's side of the quarantine during an extract."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.checks.engine import Engine, Reason
 from dlt_ops_provider.checks.types import KeyCheck
 from dlt_ops_provider.rows.identity import Identity, Version, comparable, stored_column
@@ -16,11 +18,11 @@ from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.read import FileOrigin, without_place
 from dlt_ops_provider.rows.quarantine.index import IndexedRow, ResourceIndex, existing_rows
-from dlt_ops_provider.store.quarantine import Declarations
-from dlt_ops_provider.store.row_json import Form, encode_row, line_key, probe_of
+from dlt_ops_provider.store.row_json import Form, encode_rows, line_key, probe_of
 from dlt_ops_provider.tables.declared import column_of
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.load import ExtractRange
+from dlt_ops_provider.tables.types import ColumnType
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 
@@ -49,6 +51,9 @@ class Routed:
     mode: WriteMode
     positions: Sequence[int]
     stored: Batch
+
+    def type_of(self, column: str) -> ColumnType | None:
+        return self.table_schema.known_type(column) if self.table_schema else None
 
 
 class ResourceQuarantine:
@@ -100,59 +105,51 @@ class ResourceQuarantine:
         routes: Sequence[Routed],
         passed: Any,
         rejections: Mapping[int, list[Reason]],
-        declarations: Callable[[int], Declarations],
+        declared: Callable[[int], str | None],
     ) -> None:
         """`passed` is a mask of the batch. A replay rejects nothing anew: the rows that fail again stay as they are."""
         first, self._place = self._place, self._place + len(given)
         if not (self._engine.quarantines or self._resource in self._package.quarantine_index.resources):
             return
-        rank = origin.rank if origin else 0
-        identified: dict[int, tuple[Part | None, dict[str, Any]]] = {}
-        for route in routes:
-            part = self._part(route)
-            if len(route.positions) == len(given):
-                positions = np.arange(len(given))
-            else:
-                positions = np.asarray(route.positions, np.int64)
-            types = route.table_schema.known_type if route.table_schema else _no_type
-            keys = pa.table(part.identity.identify(route.stored, types))
-            if (part.identity.key or part.identity.merge_key) and not self._range.is_replay:
-                constants = {"part": part.number, "file_rank": rank}
-                numbered = keys.append_column("place", pa.array(first + positions))
-                for name, value in constants.items():
-                    numbered = numbered.append_column(name, pa.repeat(value, len(keys)))
-                self._package.quarantine.add_passed(numbered.filter(passed[positions]))
-            identified_by = {"identified_by": part.identity.columns}
-            rejected = np.flatnonzero(np.isin(positions, list(rejections)))
-            for position, row in zip(positions[rejected].tolist(), keys.take(rejected).to_pylist(), strict=True):
-                identified[position] = part, row | identified_by
-        if self._range.is_replay or not (rejections and self._engine.quarantines):
+        parts = [(self._part(route), route) for route in routes]
+        if self._range.is_replay:
             return
-        source, arrival = self._package.source.name, Version(file_rank=rank)
-        if self._range.window:
-            arrival = arrival.in_window(self._range.window)
+        arrival = Version(file_rank=origin.rank if origin else 0, place=first).in_window(self._range.window)
+        for part, route in parts:
+            if part.identity.key or part.identity.merge_key:
+                self._add_passed(part, route, passed, arrival)
+        if rejections and self._engine.quarantines:
+            positions = sorted(rejections)
+            columns = _identities(parts, positions, arrival) | {"declared": list(map(declared, positions))}
+            self._add_rejected(given.take(positions).rows, form, origin, columns, [rejections[at] for at in positions])
+
+    def _add_passed(self, part: Part, route: Routed, passed: Any, arrival: Version) -> None:
+        positions = np.arange(len(passed)) if len(route.stored) == len(passed) else np.array(route.positions, np.int64)
+        keys = part.identity.identify(route.stored, route.type_of)
+        keys["place"] = arrival.place + positions
+        keys["part"], keys["file_rank"] = (np.full(len(positions), each) for each in (part.number, arrival.file_rank))
+        self._package.quarantine.add_passed(pa.table(keys).filter(passed[positions]))
+
+    def _add_rejected(
+        self,
+        rows: list[Row],
+        form: Form,
+        origin: FileOrigin | None,
+        columns: dict[str, Sequence[Any]],
+        reasons: Sequence[list[Reason]],
+    ) -> None:
+        source, resource, taken = self._package.source.name, self._resource, set[str]()
+        columns |= encode_rows(source, resource, rows, form)
+        columns |= {"resource_name": [resource] * len(rows), "row_file": [origin and origin.name] * len(rows)}
         # A cursor decides which rows of a file are new, so with one, the same row can come in several files.
-        file = origin.name if origin and not self._range.cursor_path else None
-        taken: set[str] = set()
-        if origin and file and origin.adds:
-            taken = self._package.quarantine_index.keys_from(self._resource, file)
-        for at, row in zip(sorted(rejections), given.take(sorted(rejections)).rows, strict=True):
-            known_part, keys = identified.get(at, (None, {}))
-            stored = {
-                "resource_name": self._resource,
-                "table_name": known_part and known_part.table_name,
-                "declared": declarations(at).model_dump_json(exclude_defaults=True).removeprefix("{}") or None,
-                "row_id": keys.get("row_id"),
-                "row_scope": keys.get("row_scope"),
-                "row_version": arrival._replace(value=keys.get("value"), place=first + at).to_json(),
-                "identified_by": keys.get("identified_by"),
-                "row_file": origin and origin.name,
-                "row_probe": None if file else probe_of(row),
-                **encode_row(source, self._resource, row, form),
-            }
-            if file:
-                stored["row_key"] = line_key(source, self._resource, without_place(row), file)
-            self._package.quarantine.add_rejected(stored, rejections[at], taken)
+        if origin and not self._range.cursor_path:
+            columns["row_key"] = [line_key(source, resource, without_place(row), origin.name) for row in rows]
+            columns["row_probe"] = [None] * len(rows)
+            if origin.adds:
+                taken = self._package.quarantine_index.keys_from(resource, origin.name)
+        else:
+            columns["row_probe"] = list(map(probe_of, rows))
+        self._package.quarantine.add_rejected(columns, reasons, taken)
 
     def identity(self, mode: WriteMode, table_schema: TableSchema | None) -> Identity:
         return Identity.of(mode, self._cursor_column(table_schema))
@@ -191,5 +188,26 @@ class ResourceQuarantine:
         return found
 
 
-def _no_type(column: str) -> None:
-    return None
+def _identities(
+    parts: Sequence[tuple[Part, Routed]], positions: Sequence[int], arrival: Version
+) -> dict[str, Sequence[Any]]:
+    """The columns of `_dlt_rejected` that say which rows those at `positions` are. One without a table has nulls."""
+    found: dict[int, tuple[Any, ...]] = dict.fromkeys(positions, (None,) * 5)
+    for part, route in parts:
+        indexes = {at: bisect_left(route.positions, at) for at in positions}
+        ours = {at: index for at, index in indexes.items() if at in route.positions[index : index + 1]}
+        rows = route.stored.take(list(ours.values()))
+        keys = [array.to_pylist() for array in part.identity.identify(rows, route.type_of).values()]
+        found.update(zip(ours, zip(*keys, repeat(part.table_name), repeat(part.identity.columns)), strict=True))
+    row_ids, scopes, values, table_names, identified_by = zip(*found.values(), strict=True)
+    versions = [
+        arrival._replace(value=value, place=arrival.place + at).to_json()
+        for value, at in zip(values, positions, strict=True)
+    ]
+    return {
+        "row_id": row_ids,
+        "row_scope": scopes,
+        "row_version": versions,
+        "table_name": table_names,
+        "identified_by": identified_by,
+    }

@@ -38,6 +38,9 @@ class OpenRows:
     def none() -> Any:
         return _OPEN.empty_table()
 
+    def all(self, types: Types) -> Any:
+        return pa.concat_tables([self.fetch(), self.identify_anew(types)])
+
     def fetch(self, keys: Any = None) -> Any:
         """All, or at least those that share a `row_id` or a `row_scope` with a row of `keys`."""
         conditions = [self._of_table, self._identified_by.eq(self._sql.value(self._identity.columns))]

@@ -1,25 +1,26 @@
 """Writes to the package what its commit needs for the quarantine: the rejected rows, and the keys of the others."""
 
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from dlt_ops_provider.checks.batch import Row
+from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.checks.engine import Reason
 from dlt_ops_provider.checks.keys import SeenKeys
 from dlt_ops_provider.checks.violations import in_words, to_json
 from dlt_ops_provider.project import Source
+from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.store.quarantine import RowState
 from dlt_ops_provider.store.row_json import nth_repeat, without_secrets
 
 _PASSED_KEYS = "passed.keys"
-"""A Parquet file with the key and version of each row that has passed. `part` is the number of its `Part`."""
+"""An Arrow stream with the key and version of each row that has passed. `part` is the number of its `Part`."""
 _PASSED = pa.schema(
     dict.fromkeys(("row_id", "row_scope", "value"), pa.string())
     | dict.fromkeys(("part", "file_rank", "place"), pa.int64())
@@ -28,80 +29,76 @@ _ROWS_AT_ONCE = 5000
 
 
 def read_passed(folder: Path, part: int) -> Any:
-    file = folder / _PASSED_KEYS
-    return pq.read_table(file, filters=[("part", "=", part)]) if file.exists() else _PASSED.empty_table()
+    if not (folder / _PASSED_KEYS).exists():
+        return _PASSED.empty_table()
+    with pa.ipc.open_stream(folder / _PASSED_KEYS) as batches:
+        return pa.Table.from_batches([each.filter(pc.equal(each["part"], part)) for each in batches], _PASSED)
 
 
 class QuarantineWriter:
     """One run's."""
 
-    def __init__(self, source: Source, run_id: str, folder: Path, write: Callable[[list[Row]], None]) -> None:
-        self._source, self._run_id, self._folder, self._write = source, run_id, folder, write
-        self._rejected_at = datetime.now(UTC)
-        self._rejected: list[Row] = []
-        self._digests, self._repeats = SeenKeys(), Counter[str]()
-        self._taken: dict[str, Collection[str]] = {}
-        self._passed: list[Any] = []
-        self._passed_rows = 0
-        self._passed_file: Any = None
-
-    def add_rejected(self, row: Row, reasons: list[Reason], taken: Collection[str] = ()) -> None:
-        """`row` has the columns of `_dlt_rejected` that describe the row itself. `taken` are keys of other rows."""
-        if taken:
-            self._taken[row["row_key"]] = taken
-        assertions = list({id(reason.assertion): reason.assertion for reason in reasons}.values())
-        params, violations = [each.params for each in assertions], [reason.violation for reason in reasons]
-        shown = without_secrets(row["row_json"])
-        rejection = {
-            "pipeline_name": self._source.pipeline_name,
-            "source_section": self._source.name,
-            "assertion_type": ", ".join(each.type for each in assertions),
-            "assertion_params": params[0] if len(params) == 1 else f"[{', '.join(params)}]",
-            "violation": in_words(violations).replace("\0", "\\x00"),
-            "violations": to_json(violations),
-            "row_shown": None if shown == row["row_json"] else shown,
+    def __init__(self, source: Source, run_id: str, folder: Path, write: Callable[[Batch], None]) -> None:
+        self._folder, self._write = folder, write
+        self._of_the_run = {
+            "pipeline_name": source.pipeline_name,
+            "source_section": source.name,
             "state": RowState.OPEN.value,
             "times_rejected": 1,
-            **dict.fromkeys(("run_id", "first_run_id"), self._run_id),
-            **dict.fromkeys(("rejected_at", "first_rejected_at"), self._rejected_at),
+            **dict.fromkeys(("run_id", "first_run_id"), run_id),
+            **dict.fromkeys(("rejected_at", "first_rejected_at"), datetime.now(UTC)),
         }
-        self._rejected.append(row | rejection)
-        if len(self._rejected) >= _ROWS_AT_ONCE:
+        self._rejected: dict[str, list[Any]] = defaultdict(list)
+        self._digests, self._repeats = SeenKeys(), Counter[str]()
+        self._taken: dict[str, Collection[str]] = {}
+        self._passed: Any = None
+
+    def add_rejected(
+        self, columns: Mapping[str, Sequence[Any]], reasons: Sequence[list[Reason]], taken: Collection[str]
+    ) -> None:
+        """`columns` are those of `_dlt_rejected` that describe the rows themselves. `taken` are keys of other rows."""
+        if taken:
+            self._taken |= dict.fromkeys(columns["row_key"], taken)
+        rejected = self._rejected
+        for name, values in columns.items():
+            rejected[name] += values
+        for row_json, found in zip(columns["row_json"], reasons, strict=True):
+            assertions = {id(reason.assertion): reason.assertion for reason in found}.values()
+            params, violations = [each.params for each in assertions], [reason.violation for reason in found]
+            shown = without_secrets(row_json)
+            rejected["assertion_type"].append(", ".join([each.type for each in assertions]))
+            rejected["assertion_params"].append(params[0] if len(params) == 1 else f"[{', '.join(params)}]")
+            rejected["violation"].append(in_words(violations).replace("\0", "\\x00"))
+            rejected["violations"].append(to_json(violations))
+            rejected["row_shown"].append(None if shown == row_json else shown)
+        if len(rejected["row_key"]) >= _ROWS_AT_ONCE:
             self._flush_rejected()
 
     def add_passed(self, keys: Any) -> None:
-        self._passed.append(keys.select(_PASSED.names).cast(_PASSED))
-        self._passed_rows += len(keys)
-        if self._passed_rows >= 10 * _ROWS_AT_ONCE or len(self._passed) >= _ROWS_AT_ONCE:
-            self._flush_passed()
+        if self._passed is None:
+            options = pa.ipc.IpcWriteOptions(compression="zstd")
+            self._passed = pa.ipc.new_stream(self._folder / _PASSED_KEYS, _PASSED, options=options)
+        self._passed.write_table(keys.select(_PASSED.names).cast(_PASSED))
 
     def close(self) -> None:
-        self._flush_rejected()
-        self._flush_passed()
-        if self._passed_file:
-            self._passed_file.close()
+        if self._rejected:
+            self._flush_rejected()
+        if self._passed:
+            self._passed.close()
 
     def _flush_rejected(self) -> None:
         """Equal rows of one run are so many rows, so each repeat gets a key of its own."""
-        rows, self._rejected = self._rejected, []
-        if not rows:
-            return
-        digests = np.array([int(row["row_key"][:15], 16) for row in rows], np.int64)
+        columns, self._rejected = self._rejected, defaultdict(list)
+        keys = columns["row_key"]
+        digests = np.array([int(key[:15], 16) for key in keys], np.int64)
         repeats = self._digests.repeats(digests)
-        may_be_taken = {at for at, row in enumerate(rows) if row["row_key"] in self._taken}
+        may_be_taken = {at for at, key in enumerate(keys) if key in self._taken}
         for at in sorted(repeats.known | repeats.shared | may_be_taken):
-            key = rows[at]["row_key"]
+            key = keys[at]
             earlier = self._repeats.get(key, int(at in repeats.known))
             while nth_repeat(key, earlier) in self._taken.get(key, ()):
                 earlier += 1
-            rows[at]["row_key"], self._repeats[key] = nth_repeat(key, earlier), earlier + 1
+            keys[at], self._repeats[key] = nth_repeat(key, earlier), earlier + 1
         self._digests.add(digests, ())
-        self._write(rows)
-
-    def _flush_passed(self) -> None:
-        if self._passed:
-            self._passed_file = self._passed_file or pq.ParquetWriter(
-                self._folder / _PASSED_KEYS, _PASSED, use_dictionary=False
-            )
-            self._passed_file.write_table(pa.concat_tables(self._passed))
-            self._passed, self._passed_rows = [], 0
+        constants = {name: pa.repeat(value, len(keys)) for name, value in self._of_the_run.items()}
+        self._write(ColumnBatch(columns | constants))

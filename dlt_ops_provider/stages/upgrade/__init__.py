@@ -4,6 +4,7 @@ A source's tables are upgraded once, under its lock, by whatever first writes to
 state is upgraded whenever it is restored, and stored so by the next load.
 """
 
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -23,6 +24,7 @@ from dlt_ops_provider.store.coverage import stored_window
 from dlt_ops_provider.store.state import FORMAT, CursorState, FilesState, Predecessor, ResourceState, SourceState
 from dlt_ops_provider.tables.load import BackfillOrReplay
 from dlt_ops_provider.tables.own import FORMATS, REJECTED, RUNS
+from dlt_ops_provider.tables.write_mode import WriteMode
 
 
 def writable_store(target: Target, source: Source) -> Store:
@@ -77,6 +79,8 @@ def upgrade_state(state: dict[str, Any], stored: Schema | None, source: Source) 
         loaded = stored.data_tables(seen_data_only=True) if stored else []
         unknown: dict[str, Any] = {table["name"] or "": {} for table in loaded if ADOPTED not in table}
         record.cursors_by_table = state.pop("dlt_ops_tables", unknown)
+        deleting = [table["name"] or "" for table in loaded if WriteMode.of(table).hard_delete]
+        record.deleted_by = dict.fromkeys(deleting, str(time.time()))  # as any earlier load may have had markers
     reads_files = (source.settings.uses or "").startswith("dlt.sources.filesystem")
     for resource in state.get("resources", {}).values():
         for key in ("dlt_ops_duplicates", "dlt_ops_replayed"):

@@ -194,6 +194,8 @@ class Package:
     base: tuple[int, int]
     """`Tables.commits` when it began."""
     window: range | None = None
+    drifts: frozenset[str] = frozenset()
+    """Those that the table's schema took when it began."""
     passed: list[Arrived] = field(default_factory=list)
     rejected: list[Arrived] = field(default_factory=list)
     outdated: list[Arrived] = field(default_factory=list)
@@ -250,7 +252,9 @@ class Tables:
     def extract(
         self, setup: Setup, kind: Kind, run: int, offered: list[Version], *, feeds: bool, window: range | None = None
     ) -> Package:
-        package = Package(setup, kind, run, feeds, self.commits, window, cursor=self.cursor(setup, kind))
+        package = Package(
+            setup, kind, run, feeds, self.commits, window, frozenset(self.drifts), cursor=self.cursor(setup, kind)
+        )
         if kind == "replay":
             self._check_open_rows(package)
             return package
@@ -278,6 +282,12 @@ class Tables:
             return Outcome(self, error="StaleRunError")
         if package.passed and self._overlaps(package):
             return Outcome(self, error="WindowError")
+        if (
+            package.window
+            and package.passed
+            and "fraction" in self.drifts - package.drifts - {row.drift for row in package.versions}
+        ):
+            return Outcome(self, error="StaleRunError")  # its integers were not checked against a column of floats
         after = deepcopy(self)
         return Outcome(after, after.commit(package))
 
