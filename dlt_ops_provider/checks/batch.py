@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from dlt_ops_provider.tables.values import PLAIN, plain
 Row = dict[str, Any]
 
 _ABSENT: Any = object()
-_NEVER_NAN = {type(None), str, int, bool}
+_NEVER_NAN = {type(None), str, int, bool, datetime}
 
 
 class Elements(list[Any]):

@@ -63,7 +63,7 @@ class RowHook(ItemTransform[Any, dict[str, Any]]):
         self._pipe: Any = None
         self._limits: list[LimitItem] = []
         self._passed = 0
-        self._end = _End(feeds)
+        self._end, self._is_last = _End(feeds), False
         steps = resource._pipe.steps
         first = next((at for at, step in enumerate(steps) if isinstance(step, (*_CURSORS, PydanticValidator))), None)
         allowed_after = (*_CURSORS, LimitItem, MetricsItem)
@@ -89,6 +89,9 @@ class RowHook(ItemTransform[Any, dict[str, Any]]):
                 self._limits.append(step)
             elif self._envelopes and is_before:
                 steps[at] = _around(step)
+        self._is_last = not self._end.feeds and all(
+            step in (_unchanged, self._end) for step in steps[steps.index(self) + 1 :]
+        )
         if self._pipe is None:
             self._handler.start()
         self._pipe = pipe
@@ -108,6 +111,8 @@ class RowHook(ItemTransform[Any, dict[str, Any]]):
         is_full = self._handler.room == 0
         if (is_full or (cursor is not None and cursor.can_close())) and not self._pipe.has_parent:
             self._pipe.close()
+        if self._is_last:  # dlt takes long over each step of each item
+            return None
         if isinstance(onward, Iterator):  # dlt sends on each of its items
             items = list(onward)
             self._passed += len(items)
@@ -126,11 +131,11 @@ class _End(ItemTransform[Any, dict[str, Any]]):
 
     def __init__(self, feeds: bool) -> None:
         BaseItemTransform.__init__(self)
-        self._feeds, self.items = feeds, 0
+        self.feeds, self.items = feeds, 0
 
     def __call__(self, item: Any, meta: Any = None) -> Any:
         self.items += 1
-        return item if self._feeds else None
+        return item if self.feeds else None
 
 
 def map_input(transformer: DltResource, function: Callable[[Any], Any]) -> None:

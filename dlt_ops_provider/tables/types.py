@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -43,6 +44,7 @@ SINGLE = 24
 _CASTS: dict[str, tuple[str, ...]] = {"double": ("bigint",), "bigint": ("double",), "wei": ("decimal",)}
 _ARROW_REFUSES = (pa.ArrowException, OverflowError, ValueError, TypeError)
 _NUL_IN_JSON = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEARS = (datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
 
 
@@ -125,7 +127,7 @@ class ColumnType:
         if self.data_type == "timestamp":
             exact = self._in_utc and not any(hasattr(kind, "nanosecond") for kind in kinds)
             all_times = all(issubclass(kind, datetime) for kind in kinds)
-            return pa.array(values, pa.timestamp("us", "UTC")).cast(self.arrow) if exact and all_times else None
+            return _instants(values).cast(self.arrow) if exact and all_times else None
         # Arrow would take a datetime for a date, True for 1, and a time without its zone.
         native = {int, float} if self.data_type == "double" else {PYTHON_TYPES.get(self.data_type)} - {time}
         return pa.array(values, self.arrow) if kinds <= native else None
@@ -267,6 +269,13 @@ def _to_value(scalar: Any) -> Any:
     with suppress(pa.ArrowException):
         return scalar.cast(pa.string()).as_py()
     return repr(getattr(scalar, "value", scalar.type))
+
+
+def _instants(times: Sequence[Any]) -> Any:
+    with suppress(TypeError):  # unless one is null or has no zone, this is three times as quick as Arrow's own way
+        since_epoch = pa.array(list(map(datetime.__sub__, times, repeat(_EPOCH))), pa.duration("us"))
+        return since_epoch.view(pa.timestamp("us", "UTC"))
+    return pa.array(times, pa.timestamp("us", "UTC"))
 
 
 def _has_nul(array: Any) -> bool:

@@ -1,9 +1,11 @@
 """Splits a batch into a frame of columns for each table, as dlt's normalizer would split it row by row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -112,15 +114,23 @@ def _frames(frame: Frame, rows: Sequence[Row], nesting: int, depth: int, *, has_
             yield from _frames(nested, elements, levels, depth + len(place), has_lists=list in kinds)
 
 
-def _columns(rows: Sequence[Row], frame: Frame, path: Path) -> Iterator[tuple[str, list[Any]]]:
+def _columns(rows: Sequence[Row], frame: Frame, path: Path) -> Iterable[tuple[str, list[Any]]]:
+    most = max(frame.table_schema.dataset.storage.most_columns, len(frame.table_schema.known))
+    if len(set(map(len, rows))) == 1 and len(rows[0]) <= most and _has_text_keys(rows[0]):
+        with suppress(KeyError):  # usually all rows have the same keys, which spares a pass to find them
+            return [(key, list(map(itemgetter(key), rows))) for key in rows[0]]
     keys = dict.fromkeys(chain.from_iterable(rows))
-    if len(keys) > (most := max(frame.table_schema.dataset.storage.most_columns, len(frame.table_schema.known))):
+    if len(keys) > most:
         field = ".".join((*frame.within, *(path or [str(next(reversed(keys)))])))
         raise LimitError(field, f"would give table {frame.table_schema.name} more than {most:,} columns")
-    if set(map(type, keys)) - {str}:
+    if not _has_text_keys(keys):
         rows = [{str(plain(key)): value for key, value in row.items()} for row in rows]
         keys = dict.fromkeys(chain.from_iterable(rows))
-    return ((key, list(map(dict.get, rows, repeat(key)))) for key in keys)
+    return ((key, [row.get(key) for row in rows]) for key in keys)
+
+
+def _has_text_keys(row: Row) -> bool:
+    return set(map(type, row)) <= {str}
 
 
 def _plain(values: list[Any]) -> tuple[list[Any], set[type]]:

@@ -48,7 +48,7 @@ def close(package: Package, steps: Collection[RowStep], cut_short: bool, replay:
         writer, loads = package.writer.tables[name], [load for _, load in parts]
         _refuse_rivals(name, [step for step, _ in parts])
         dropped = _older_versions(writer, loads)
-        if replay and any(step.resource.is_transformer for step, _ in parts):
+        if replay and any(replay.feeds(step.resource) for step, _ in parts):
             dropped = sorted({*dropped, *replay.made_of_older_rows(writer, loads[0])})
         if {load.has_only_markers for load in loads if load.rows} == {True}:
             writer.table_schema.stay_open()

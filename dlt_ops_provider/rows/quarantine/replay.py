@@ -9,7 +9,7 @@ from functools import cache
 from itertools import groupby, islice
 from typing import Any
 
-from dlt.extract import DltSource
+from dlt.extract import DltResource, DltSource
 from dlt.extract.items import DataItemWithMeta, TableNameMeta
 
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
@@ -98,6 +98,10 @@ class Replay:
             if not step.resource.is_transformer:
                 below = [each.resource for each in steps if parent_chain(each.resource)[-1].name == step.resource.name]
                 replace_data(step.resource, self._pages([each.name for each in below]))
+
+    def feeds(self, resource: DltResource) -> bool:
+        """Whether a transformer may get another resource's replayed rows."""
+        return any(each.name in self._candidates.resources for each in parent_chain(resource)[1:])
 
     def made_of_older_rows(self, writer: TableWriter, load: TableLoad) -> Iterator[int]:
         """The numbers of a transformer's rows that lose to the table's, where no column tells their age.
