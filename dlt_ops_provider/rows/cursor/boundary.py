@@ -124,7 +124,8 @@ class BoundaryHashes:
 
 
 def _rows(batch: Batch, positions: Sequence[int]) -> Iterator[tuple[int, Row]]:
-    return zip(positions, batch.take(positions).rows if positions else (), strict=True)
+    if positions:
+        yield from zip(positions, batch.take(positions).rows, strict=True)
 
 
 def _digest(value: Any, legacy: bool = False) -> str:
