@@ -156,7 +156,8 @@ def _hash(row: Any, key: list[str] | None) -> str:
 
 def _nested_ids(parent_ids: Any, table: str, indexes: NDArray[np.int64]) -> Any:
     """What dlt's `get_nested_row_hash` gives, for a whole column. Two zeros fill each digest's last group of base64."""
-    names = pc.binary_join_element_wise(parent_ids, table, pa.array(indexes).cast(pa.string()), "_")
+    parent_ids = parent_ids.fill_null("")  # a rejected parent may have none, and its rows are dropped
+    names = pc.binary_join_element_wise(parent_ids.cast(pa.string()), table, pa.array(indexes).cast(pa.string()), "_")
     digests = [shake_128(name).digest(DLT_ID_LENGTH_BYTES) for name in names.cast(pa.binary()).to_pylist()]
     letters = np.frombuffer(base64.b64encode(b"\0\0".join([*digests, b""])), np.uint8)
     return _as_ids(letters.reshape(-1, 16)[:, :14])
