@@ -18,6 +18,7 @@ _MODULES = {
         "DltOutcomeOperator",
         "DltLedgerOperator",
     ],
+    "airflow.compare": ["DltCompareOperator"],
     "airflow.assets": ["source_asset", "table_asset"],
     "airflow.validation": ["DltValidateOperator", "DltReconcileOperator"],
     "alerts.alert": ["Alert", "AlertSink"],

@@ -87,6 +87,8 @@ def _build(
             dlt_resources="{{ (params.resources or []) | join(',') }}",
             replay="{{ params.replay }}",
             full_refresh="{{ params.full_refresh }}",
+            compare="{{ params.compare }}",
+            repair="{{ params.repair }}",
             accept="{{ params.accept }}",
             known_keys_only=True,
             doc_json=digest_of(project, source),
@@ -130,6 +132,18 @@ def _trigger_form() -> dict[str, Param]:
             False,
             title="Accept waiting changes",
             description="First apply the changes of schema and volume that earlier runs have listed, as listed.",
+            type="boolean",
+        ),
+        "compare": Param(
+            False,
+            title="Compare with the source",
+            description="For a database: load nothing, and fail if a table differs from its source.",
+            type="boolean",
+        ),
+        "repair": Param(
+            False,
+            title="Repair",
+            description="For a database: run as usual, compare each table whole, and read again the rows that differ.",
             type="boolean",
         ),
         "full_refresh": Param(

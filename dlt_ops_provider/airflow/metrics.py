@@ -12,7 +12,12 @@ def send(run: Run) -> None:
     """The source is in each name, as plain StatsD has no tags."""
     prefix, tags, now = f"dlt_ops.{run.source}", {"source": run.source, "trigger": run.trigger}, datetime.now(UTC)
     outcomes = Counter(each.outcome for each in run.results)
-    rows = {"rows_loaded": run.rows, "rows_rejected": run.rejected, "rows_skipped": run.skipped}
+    rows = {
+        "rows_loaded": run.rows,
+        "rows_rejected": run.rejected,
+        "rows_skipped": run.skipped,
+        "rows_deleted": run.deleted,
+    }
     counts = {
         "runs_completed": not run.failure,
         "runs_failed": bool(run.failure),
@@ -23,5 +28,5 @@ def send(run: Run) -> None:
     for name, count in counts.items():
         stats.incr(f"{prefix}.{name}", count=int(count), tags=tags)
     stats.timing(f"{prefix}.duration", now - run.started_at, tags=tags)
-    if not (run.failure or run.window or run.is_replay):
+    if not (run.failure or run.window or run.is_replay or run.compares == "report"):
         stats.gauge(f"{prefix}.fresh_as_of", int(now.timestamp()), tags={"source": run.source})

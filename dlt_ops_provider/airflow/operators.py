@@ -159,6 +159,7 @@ class DltPreflightOperator(DltStageOperator):
     The run follows the cursor, unless `window_start` and `window_end` are given or Airflow is backfilling.
     With `replay`, it takes the quarantined rows and leaves the source alone. With `full_refresh`, it reads from the
     start and swaps the rows. With `accept`, it first accepts the changes of schema and volume that are waiting.
+    With `compare`, it only compares a database's tables with their copies. With `repair`, it mends them too.
     With `known_keys_only`, it refuses a key of the run's JSON that is none of the DAG's params.
     """
 
@@ -173,6 +174,8 @@ class DltPreflightOperator(DltStageOperator):
         "replay",
         "full_refresh",
         "accept",
+        "compare",
+        "repair",
     )
 
     def __init__(
@@ -185,6 +188,8 @@ class DltPreflightOperator(DltStageOperator):
         replay: bool | str = False,
         full_refresh: bool | str = False,
         accept: bool | str = False,
+        compare: bool | str = False,
+        repair: bool | str = False,
         known_keys_only: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -196,6 +201,8 @@ class DltPreflightOperator(DltStageOperator):
         self.replay = replay
         self.full_refresh = full_refresh
         self.accept = accept
+        self.compare = compare
+        self.repair = repair
         self.known_keys_only = known_keys_only
         with suppress(DltOpsError):  # the pages read this where they have no copy of the project
             if not self.doc_json:
@@ -213,9 +220,15 @@ class DltPreflightOperator(DltStageOperator):
             trigger.refuse_unknown_keys(dag_run, dag)
         replay, refresh, accepts = (str(on).lower() == "true" for on in (self.replay, self.full_refresh, self.accept))
         zone, ends = self.load_project().source(self.source).zone, (self.window_start, self.window_end)
-        return trigger.as_triggered(
+        run = trigger.as_triggered(
             run.replace(accepts=accepts), dag_run, dag, zone, ends, replay=replay, refresh=refresh
         )
+        compare, repair = (str(on).lower() == "true" for on in (self.compare, self.repair))
+        if (compare or repair) and run.trigger != "airflow":
+            raise ConfigError("a comparison or a repair is of whole tables; it takes no window, replay or full refresh")
+        if repair:
+            return run.replace(repairs_tables=True)
+        return run.replace(trigger="compare") if compare else run
 
     def _run_stage(self, context: Context, run: Run) -> Run:
         run = super()._run_stage(context, run)
@@ -285,7 +298,7 @@ class _Announcing(DltStageOperator):
     def execute(self, context: Context) -> None:
         super().execute(context)
         assert self._record
-        if self.stage == ("verify" if self._record.verifies else "load"):
+        if self._record.landed and self.stage == ("verify" if self._record.verifies else "load"):
             assets.announce(context, self._alias, self._record)
 
 

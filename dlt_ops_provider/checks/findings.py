@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from dlt_ops_provider.checks.comparison import Comparison
 from dlt_ops_provider.checks.policy import Outcome, Policy
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.violations import Quote, Violation, in_words
@@ -45,6 +46,7 @@ class Finding(BaseModel):
     change: Change | None = None
     """Set if this is not a check but a schema change, which the load applies or which waits for `schema accept`."""
     is_applied: bool = False
+    comparison: Comparison | None = None
 
     @property
     def outcome(self) -> Outcome:

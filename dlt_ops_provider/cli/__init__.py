@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from dlt_ops_provider.cli.checks import checks, contract
+from dlt_ops_provider.cli.copies import compare, cursor
 from dlt_ops_provider.cli.init import init
 from dlt_ops_provider.cli.listing import list_sources, resources, status
 from dlt_ops_provider.cli.quarantine import quarantine
@@ -43,5 +44,18 @@ def pipeline() -> None:
 
 for group in (checks, contract, init, plugins, quarantine, schema):
     main.add_command(group)
-for command in (adopt, backfill, clean, reconcile, list_sources, prune, resources, validate, run, status):
+for command in (
+    adopt,
+    backfill,
+    clean,
+    compare,
+    cursor,
+    reconcile,
+    list_sources,
+    prune,
+    resources,
+    validate,
+    run,
+    status,
+):
     pipeline.add_command(command)

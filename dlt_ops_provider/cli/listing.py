@@ -108,7 +108,7 @@ def status(name: str | None, resource: str | None, dataset: str | None, limit: i
     from dlt_ops_provider.sources.context import SourceContext
 
     project = open_project()
-    report = []
+    report: list[dict[str, object]] = []
     names = [project.source(name).name] if name else project.names
     for source in names:
         history = read_history(SourceContext(project, source), None if resource else limit, dataset)
@@ -119,11 +119,16 @@ def status(name: str | None, resource: str | None, dataset: str | None, limit: i
         runs = [row.model_copy(update={"error_summary": mask.error(row.error_summary)}) for row in runs[:limit]]
         dumped = [row.model_dump(mode="json") for row in runs]
         report.append({"source": source, "ledger": history.state, "error": history.reason, "runs": dumped})
+        compared = {name: moment for name, moment in history.compared_at.items() if resource in (None, name)}
+        report[-1]["compared_at"] = {name: moment.isoformat() for name, moment in compared.items()}
         if as_json:
             continue
         click.secho(f"Source: {source}", bold=True)
         if history.state == "ok":
             print_table(_HEADERS, _rows(runs))
+            if compared:
+                times = ([name, f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}"] for name, moment in compared.items())
+                print_table(["Resource", "Compared whole (UTC)"], times)
         else:
             click.echo(f"  {_STATES[history.state]}" + (f": {history.reason}" if history.reason else ""))
     if as_json:

@@ -64,7 +64,17 @@ def run(
     with terminal.working():
         done = run_stages(ctx, request)
     if as_json:
-        shown = {"source", "run_id", "dataset", "load_id", "rows_by_resource", "rejected", "skipped", "landed"}
+        shown = {
+            "source",
+            "run_id",
+            "dataset",
+            "load_id",
+            "rows_by_resource",
+            "rejected",
+            "skipped",
+            "deleted",
+            "landed",
+        }
         print_json({**done.model_dump(mode="json", include=shown), "rows": done.rows})
     elif dry_run:
         if limit:
@@ -77,6 +87,7 @@ def run(
     else:
         others = f", {done.rejected:,} quarantined to _dlt_rejected" if done.rejected else ""
         others += f", {done.skipped:,} skipped" if done.skipped else ""
+        others += f", {done.deleted:,} deleted" if done.deleted else ""
         seconds = time.monotonic() - began
         click.secho(f"✓ {done.rows:,} row(s) loaded{others} in {seconds:.1f} s (run {done.run_id[:12]})", fg="green")
 

@@ -52,6 +52,10 @@ class DestinationAdapter(SqlDataset):
     """If not, columns are created nullable, and only the gate requires a value."""
     loads_in_transaction: ClassVar[bool] = False
     """Whether one transaction can change schemas and take rows by `copy_rows`. If not, dlt's jobs fill staging."""
+    has_comments: ClassVar[bool] = False
+    """Whether it takes COMMENT ON for a table and a column."""
+    bills_scans: ClassVar[bool] = False
+    """Whether a query costs by the size of its tables, so that a copy is compared with its source only once a day."""
     staging_kind: ClassVar[str] = "TABLE"
     """What follows CREATE for a staging table."""
 

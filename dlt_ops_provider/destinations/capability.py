@@ -60,6 +60,7 @@ def adapter_needs(
     window: bool = False,
     refresh: bool = False,
     accept: bool = False,
+    compare: bool = False,
     history: bool = False,
     after_load: bool = False,
 ) -> list[str]:
@@ -71,6 +72,7 @@ def adapter_needs(
         "backfill (a window)": window,
         "a full refresh": refresh,
         "accepting changes": accept,
+        "comparing a copy with its source": compare,
         "a check against the ledger's history (row_count_change)": history,
         "after-load checks (sql, relationships, unique_in_table)": after_load,
         "require_destination_adapter = true under [dlt_ops]": required,

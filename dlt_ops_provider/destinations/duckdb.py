@@ -15,6 +15,8 @@ from dlt.destinations.exceptions import DatabaseException, DestinationConnection
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.locks.lease import poll
 from dlt_ops_provider.destinations.schema import live
+from dlt_ops_provider.destinations.sql import Node
+from dlt_ops_provider.destinations.statements import ROWS_PER_BATCH
 from dlt_ops_provider.errors import DestinationBusyError, SchemaError
 from dlt_ops_provider.tables.changes import Change
 
@@ -44,6 +46,11 @@ class DuckDBDialect(DestinationAdapter):
         connection.unregister("_dlt_ops_rows")
         return int(copied)
 
+    def batches(self, query: Node) -> Iterator[Sequence[Any]]:
+        result = self.client.sql_client.native_connection.sql(self.sql.text(query))
+        for batch in result.to_arrow_reader(ROWS_PER_BATCH):
+            yield batch.columns
+
     def is_refusal(self, error: BaseException) -> bool:
         return type(error).__module__.lstrip("_") == "duckdb" and "Transaction" not in type(error).__name__
 
@@ -62,6 +69,8 @@ class DuckDBDialect(DestinationAdapter):
 
 class DuckDBAdapter(DuckDBDialect):
     """One process at a time can open the file; dlt's own connections in that process share ours."""
+
+    has_comments = True
 
     @property
     def file(self) -> Path:

@@ -13,6 +13,7 @@ from dlt.destinations.fs_client import FSClientBase
 from dlt.destinations.job_client_impl import SqlJobClientBase
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.sql import Node, exists, not_
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.clients import load_id_of
 from dlt_ops_provider.dlt_bridge.filesystem import stored_names
@@ -23,6 +24,14 @@ ADOPTED = "x-dlt-ops-adopted"
 
 def own_schemas(schema_name: str, table: Mapping[str, Any]) -> list[str]:
     return [schema_name, *table.get(ADOPTED, ())]
+
+
+def is_own_row(adapter: DestinationAdapter, schema_name: str, table: Mapping[str, Any]) -> Node:
+    """The condition that no other source has loaded the row `t`. One of no known load may well be ours."""
+    sql = adapter.sql
+    is_others = not_(sql.among(sql.own("schema_name", "l"), own_schemas(schema_name, table)))
+    is_its_load = sql.own("load_id", "l").eq(sql.own("_dlt_load_id", "t"))
+    return not_(exists(sql.own_table("_dlt_loads", "l"), is_its_load, is_others))
 
 
 def other_source_in(adapter: DestinationAdapter, schema: Schema, table: str) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import islice
 from typing import Annotated, Any, ClassVar
 
 from dlt.destinations.job_client_impl import SqlJobClientBase
@@ -15,6 +16,7 @@ from dlt_ops_provider.dlt_bridge import alchemy
 
 _VALUES_PER_QUERY = 5000
 _ROWS_PER_INSERT = 200
+ROWS_PER_BATCH = 20_000
 
 
 class SqlDataset:
@@ -60,6 +62,10 @@ class SqlDataset:
         with self._cursor(self.escaped(self.sql.text(query))) as cursor:
             while rows := cursor.fetchmany(1000):
                 yield from rows
+
+    def batches(self, query: Node) -> Iterator[Sequence[Any]]:
+        """The same for a large result, in flat memory. Each batch has the columns, as lists or Arrow arrays."""
+        yield from in_columns(self.stream(query))
 
     def normalized(self, table: str) -> str:
         """The name that a table is stored under."""
@@ -166,6 +172,11 @@ class SqlDataset:
         if alchemy.is_alchemy(self.client):
             return alchemy.query(self.client, query, values)
         return self.client.sql_client.execute_query(query, *values)
+
+
+def in_columns(rows: Iterator[Sequence[Any]]) -> Iterator[list[list[Any]]]:
+    while page := list(islice(rows, ROWS_PER_BATCH)):
+        yield [[bytes(v) if type(v) is memoryview else v for v in column] for column in zip(*page, strict=True)]
 
 
 def as_time(value: datetime | str) -> datetime:

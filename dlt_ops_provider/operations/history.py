@@ -1,8 +1,8 @@
 """Reads a source's runs from the ledger, without changing anything."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Literal
 
 from dlt_ops_provider.destinations.capability import adapter_type
@@ -22,6 +22,8 @@ class History:
     state: Literal["ok", "never_ran", "unreadable", "unsupported"]
     runs: Sequence[RunRow] = ()
     reason: str | None = None
+    compared_at: Mapping[str, datetime] = field(default_factory=dict)
+    """By resource, when its table was last compared whole with its source."""
 
 
 def read_history(
@@ -39,7 +41,8 @@ def read_history(
                 if not (target.adapter and target.adapter.exists()):
                     return History("never_ran")
                 with target.connected():
-                    runs = [row.as_seen() for row in Store(target.adapter, ctx.source).ledger.runs(limit)]
+                    ledger = Store(target.adapter, ctx.source).ledger
+                    runs, compared_at = [row.as_seen() for row in ledger.runs(limit)], ledger.compared_at()
     except DltOpsError as error:
         return History("unreadable", reason=redact(str(error)))
-    return History("ok" if runs else "never_ran", runs)
+    return History("ok" if runs else "never_ran", runs, compared_at=compared_at)

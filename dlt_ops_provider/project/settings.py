@@ -107,6 +107,7 @@ class ResourceHints(ConfigSection):
     file_format: Annotated[str, one_of(("parquet", "jsonl", "csv"))] | None = None
     exclude_columns: list[Name] = Field(default_factory=list)
     deletes: Annotated[str, one_of(("mark", "remove"))] | None = None
+    where: Name | None = None
     rewritten: Annotated[str, one_of(("replace", "add"))] | None = None
 
     @model_validator(mode="before")
@@ -153,6 +154,8 @@ class SourceSettings(ConfigSection):
     uses: Name | None = None
     contract: Name | None = None
     resources: dict[str, ResourceHints] = Field(default_factory=dict)
+    exclude_tables: list[Name] = Field(default_factory=list)
+    compare_rows: NonNegativeInt | None = None
     cursor_units: dict[str, Annotated[str, one_of(("seconds", "milliseconds"))]] = Field(default_factory=dict)
     injected_columns: list[Name] = Field(default_factory=list)
     sensitive_columns: list[Name] = Field(default_factory=list)

@@ -71,6 +71,8 @@ class SourceContext:
             defaults["extract.next_item_mode"] = "fifo"
         with dlt_context(self.project, defaults) as self._overrides, user_code.importable(self.project.root):
             self.override(PINNED)
+            if "sql_database" in (self.source.settings.uses or ""):  # its tables share one connection
+                self.override({"extract.next_item_mode": "fifo"})
             yield
 
     def override(self, values: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """Applies `[sources.<X>.dlt_ops.resources.<name>]` to resources whose code is not the user's own."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, timedelta
 from typing import Any
@@ -18,7 +19,7 @@ from dlt_ops_provider.tables.names import plain_set
 
 _CURSOR_KEYS = {"cursor", "initial_value", "lag"}
 _FORMATS = {"table_format", "file_format"}
-_ONLY_FOR = {"deletes": "dlt's sql_database", "rewritten": "dlt's file readers"}
+_ONLY_FOR = {"deletes": "dlt's sql_database", "where": "dlt's sql_database", "rewritten": "dlt's file readers"}
 _INCREMENTAL_SETTINGS: dict[str, Any] = {
     "cursor_path": str,
     "initial_value": None,
@@ -55,8 +56,10 @@ def hints_by_resource(
         has_column = (names := columns(resource)) is None or every.cursor in names
         has_met_column |= has_column
         own = next(filter(None, map(cursor_of, parent_chain(resource))), None)
-        if every.cursor and (not has_column or named.write_disposition == "replace"):
-            shared = {key: value for key, value in shared.items() if key in _FORMATS}
+        if every.cursor and named.write_disposition == "replace":
+            shared = {key: value for key, value in shared.items() if key in {*_FORMATS, "where"}}
+        elif every.cursor and not has_column:
+            shared = {key: value for key, value in shared.items() if key in {*_FORMATS, "where", "deletes"}}
         elif every.cursor and (named.cursor or (own and own.cursor_path) or every.cursor) != every.cursor:
             shared = {key: value for key, value in shared.items() if key not in _CURSOR_KEYS}
         excluded = [*every.exclude_columns, *named.exclude_columns]
@@ -75,8 +78,11 @@ def refuse_unsupported_hints(config: Source, hints: Mapping[str, ResourceHints],
                 raise ConfigError(f"sources.{config.name}.dlt_ops.resources.{name}.{key}: that is for {reader}")
 
 
-def apply_hints(config: Source, resource: DltResource, hints: ResourceHints) -> None:
-    cursor = _cursor(config, resource, hints) if any(getattr(hints, key) is not None for key in _CURSOR_KEYS) else None
+def apply_hints(config: Source, resource: DltResource, hints: ResourceHints, columns: Collection[str]) -> None:
+    """`columns` are those that its rows are known to have."""
+    cursor = None
+    if any(getattr(hints, key) is not None for key in _CURSOR_KEYS):
+        cursor = _cursor(config, resource, hints, columns)
     if cursor is not None or hints.table_name or hints.write_disposition or hints.primary_key is not None:
         resource.apply_hints(
             table_name=hints.table_name,
@@ -105,7 +111,7 @@ def compared_with_numbers(config: Source, resource: str) -> frozenset[str]:
     )
 
 
-def _cursor(config: Source, resource: DltResource, hints: ResourceHints) -> Incremental[Any]:
+def _cursor(config: Source, resource: DltResource, hints: ResourceHints, columns: Collection[str]) -> Incremental[Any]:
     """Our keys, with all that dlt's own settings say of the same cursor. dlt drops those that lack a `cursor_path`."""
     at, own = f"sources.{config.name}.dlt_ops.resources.{resource.name}", cursor_of(resource)
     section = f"sources.{config.name}.{resource.name}.incremental"
@@ -114,7 +120,7 @@ def _cursor(config: Source, resource: DltResource, hints: ResourceHints) -> Incr
     else:
         theirs = {key: dlt.config.get(f"{section}.{key}", kind) for key, kind in _INCREMENTAL_SETTINGS.items()}
     settings = {key: value for key, value in theirs.items() if value is not None}
-    if not (path := _as_path(hints.cursor) if hints.cursor else settings.get("cursor_path")):
+    if not (path := _as_path(hints.cursor, columns) if hints.cursor else settings.get("cursor_path")):
         raise ConfigError(f"{at}: {'lag' if hints.initial_value is None else 'initial_value'} needs a cursor")
     start = settings.get("initial_value") if hints.initial_value is None else hints.initial_value
     ours = {"cursor_path": path, "initial_value": start, "lag": _lag(config, resource, hints.lag, path, start)}
@@ -142,6 +148,9 @@ def _lag(config: Source, resource: DltResource, lag: float | timedelta | None, p
     return lag.total_seconds()
 
 
-def _as_path(cursor: str) -> str:
-    """dlt reads a cursor as a JSON path, in which a name such as `Order Date` needs quotes."""
-    return f"'{cursor}'" if " " in cursor and not set(cursor) & set("'\"$[") else cursor
+def _as_path(cursor: str, columns: Collection[str]) -> str:
+    """dlt reads a cursor as a JSON path, in which a name such as `Order Date` or `geändert` needs quotes."""
+    is_path = cursor not in columns and (set(cursor) & set("'\"$[") or re.fullmatch(r"[\w.@-]+", cursor, re.ASCII))
+    if is_path or (re.fullmatch(r"[A-Za-z_][\w@-]*", cursor, re.ASCII) and cursor not in ("where", "wherenot")):
+        return cursor
+    return "'" + re.sub(r"['\\]", r"\\\g<0>", cursor) + "'"

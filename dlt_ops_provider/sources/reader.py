@@ -4,8 +4,9 @@ import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import dlt
 from dlt.common.schema import Schema, utils
@@ -45,6 +46,8 @@ class Destination:
     is_refresh: bool = False
     has_had_tables: bool = False
     """Whether a load has made any of the source's tables, even one that has been dropped since."""
+    compares: Literal["report", "repair"] | None = None
+    """What the run is to do with a comparison of its whole tables."""
 
     def loaded(self, source: DltSource) -> dict[str, Any]:
         """By resource, the stored schema of its table, if that has had a load."""
@@ -70,6 +73,7 @@ class Reader:
 
     serves: Collection[str] = ()
     """The keys of `resources.<name>` that only some readers can honour."""
+    reads_database = False
 
     def __init__(self, project: Project, config: Source) -> None:
         self.project, self.config = project, config
@@ -80,6 +84,8 @@ class Reader:
         """The resources whose disposition nobody has chosen."""
         self.is_full: Callable[[], bool] = lambda: False
         """Whether the run has all the rows that its limit allows."""
+        self.opened = ExitStack()
+        """What stays open until the last row has been read."""
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         """Call a source or a resource with the arguments of its section."""
@@ -106,8 +112,11 @@ class Reader:
         """Apply `[sources.<X>.dlt_ops.resources]`, and the defaults."""
         self.hints = hints_by_resource(self.config, source, self.columns)
         refuse_unsupported_hints(self.config, self.hints, self.serves)
+        for key in ("exclude_tables", "compare_rows"):
+            if key in self.config.settings.model_fields_set and not self.reads_database:
+                raise ConfigError(f"sources.{self.config.name}.dlt_ops.{key}: that is for dlt's sql_database")
         for name, hints in self.hints.items():
-            apply_hints(self.config, source.resources[name], hints)
+            apply_hints(self.config, source.resources[name], hints, self.columns(source.resources[name]) or ())
             self.exclusions[name] = Exclusion(hints.exclude_columns)
             if hints.exclude_columns and "exclude_columns" not in self.serves:
                 source.resources[name].add_map(self.exclusions[name].without)
@@ -168,6 +177,9 @@ class Reader:
             "set its cursor, primary_key or write_disposition under %s",
             *(resource, where),
         )
+
+    def finish(self, step: RowStep) -> None:
+        """Called for each resource once all have been read. It may give the step more rows."""
 
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
         """Called after the last row of an extract that has read them all."""

@@ -13,7 +13,7 @@ from dlt_ops_provider.rows.normalize.table_schema import DatasetSchema, TableSch
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.store.ledger import ACCEPT, RUNS_TO_SEARCH, VOLUME, CheckRow, RunRow
 from dlt_ops_provider.store.quarantine import RowState, Selection
-from dlt_ops_provider.tables.changes import CAST_TO_TEXT, Change, Kind, type_of_column
+from dlt_ops_provider.tables.changes import CAST_TO_TEXT, DROPPED, Change, Kind, mark_dropped, type_of_column
 from dlt_ops_provider.tables.names import FIELD
 from dlt_ops_provider.tables.types import can_store
 
@@ -69,7 +69,9 @@ class Acceptance:
             if change.changes_text:
                 root: Any = utils.get_root_table(self._schema.tables, change.table)
                 root.setdefault(CAST_TO_TEXT, []).append(name)
-            if change.kind == Kind.NULLABLE:
+            if change.kind == Kind.DROPPED:
+                mark_dropped(table_schema.table, change.column)
+            elif change.kind == Kind.NULLABLE:
                 table_schema.columns[name]["nullable"] = True
             else:
                 field: Any = {FIELD: list(change.field)} if change.kind == Kind.NEW_COLUMN else {}
@@ -108,6 +110,8 @@ class Acceptance:
         if not (table_schema := self._table_schemas.get(change.table)):
             return False
         column = table_schema.columns.get(change.column or "", {})
+        if change.kind == Kind.DROPPED:
+            return DROPPED not in (column if change.column else table_schema.table)
         if change.kind == Kind.NULLABLE:
             return column.get("nullable") is False
         if not (kind := column.get("data_type")):

@@ -50,6 +50,7 @@ from dlt_ops_provider.store.state import FORMAT, SourceState
 from dlt_ops_provider.tables.changes import Change
 from dlt_ops_provider.tables.declared import tables_of
 from dlt_ops_provider.tables.load import by_resource, by_table
+from dlt_ops_provider.tables.names import plain, plain_set
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         _refuse_unsafe_tables(ctx, run, source, target, restored, plan)
         extraction = Extraction(ctx, run, source, target, restored, plan, declared.plan, replay, folder)
         extraction.stream()
-        return extraction.publish()
+        return extraction.publish_comparison() if run.compares == "report" else extraction.publish()
 
 
 def _replay(ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> Replay:
@@ -128,7 +129,9 @@ class Extraction:
             ctx.reader.is_full = limit_rows(source, self._steps, run.limit)
         if replay:
             replay.feed(list(self._steps), lambda name, row: ctx.reader.exclusions[name].without(row))
-        self._isolates = ctx.source.settings.isolate_resources and not (run.window or run.is_replay)
+        self._isolates = ctx.source.settings.isolate_resources and not (
+            run.window or run.is_replay or run.compares == "report"
+        )
         stored = restored.schema.clone() if restored.schema and self._isolates else None
         self._isolation = Isolation(self._steps, self._checks, plan.owners, stored, restored.source_state)
         self._closed: Closed | None = None
@@ -139,12 +142,13 @@ class Extraction:
         ctx, isolation = self._ctx, self._isolation
         if self._run.window:
             self._detach_from_state()
-        with Container().injectable_context(self._checkpoints):
+        with ctx.reader.opened, Container().injectable_context(self._checkpoints):
             is_whole = stream(
                 self._target.pipeline,
                 self._source,
                 self._steps,
                 self._package,
+                ctx.reader.finish,
                 self._save_state,
                 ctx.project.root,
                 hides_rows=bool(ctx.source.settings.uses and self._sensitive),
@@ -175,6 +179,9 @@ class Extraction:
             isolated = isolation.withdraw_failed(findings, package, state.get("pipeline_state"), ctx.name)
         steps = [step for step in self._steps if step.resource.name not in isolated]
         loads = [load for load in closed.loads if load.resource not in isolated]
+        if ctx.reader.reads_database or ctx.name in ctx.project.tenants:
+            for load in loads:
+                load.keeps_others = plain(load.table) in plain_set(ctx.source.settings.shared_tables)
         deletions = [each for each in concluded.deletions if each.resource not in isolated]
         will_load = bool(isolated) or not refusal(ctx.name, findings)
         if will_load:
@@ -193,7 +200,7 @@ class Extraction:
         )
         if run.dry:
             for each in deletions:
-                if each.rows:
+                if each.rows and each.action != "replace":
                     log.warning("%s: a run would %s %s row(s)", each.table, each.action, f"{each.rows:,}")
         elif will_load:
             self._seal(state)
@@ -203,11 +210,19 @@ class Extraction:
             manifest_digest=digest,
             rows_by_resource={step.resource.name: 0 for step in steps if step.processor.loads} | by_resource(loads),
             rows_by_table=by_table(loads),
+            deleted=sum(each.rows for each in deletions if each.action != "replace"),
             shrunk_tables=sorted({each.table for each in deletions} | {load.table for load in loads if load.swaps}),
             tables=tables_of(self._source, package.dataset.schema),
             isolated=isolated,
         )
         return self._with_interruption(self._with_counts(run, steps, closed))
+
+    def publish_comparison(self) -> Run:
+        """Hand on the findings of a run that only compares."""
+        findings = self._ctx.reader.conclude(self._package, self._steps, []).findings
+        manifest = Manifest(load_id=self._package.load_id, checked_at=datetime.now(UTC), findings=findings)
+        digest = Handoff(self._ctx).publish(self._run, manifest, None)
+        return self._run.replace(load_id=manifest.load_id, manifest_digest=digest)
 
     def _findings(self) -> Iterator[Finding]:
         """Each resource's checks, and the changes that would mend its schema. Of one that stopped, its failures."""
@@ -216,7 +231,7 @@ class Extraction:
         for step in self._steps:
             name, engine, load = step.resource.name, step.processor.engine, None
             if self._closed and not (step.is_stopped or run.limit):
-                count = rows.get(name, 0) if step.processor.loads else step.processor.passed
+                count = rows.get(name, 0) - step.repaired if step.processor.loads else step.processor.passed
                 history = self._restored.recent_counts.get(name, ())
                 load = Load(count, history, windowed=bool(run.window), is_refresh=run.is_refresh)
             yield from (each for each in engine.findings(load) if each.outcome == "fail" or not step.is_stopped)

@@ -43,7 +43,7 @@ class Manifest(BaseModel):
     findings: list[Finding]
     loads: list[TableLoad] = []
     deletions: list[Deletion] = []
-    quarantine: QuarantineManifest
+    quarantine: QuarantineManifest = QuarantineManifest()
     covered_loads: int = 0
     """For a replay: how many rows `_dlt_ops_coverage` had when it began."""
     first_tables: list[str] = []

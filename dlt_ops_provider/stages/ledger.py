@@ -23,7 +23,7 @@ from dlt_ops_provider.stages.handoff import Handoff, Manifest
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.stage import stage
 from dlt_ops_provider.stages.upgrade import writable_store
-from dlt_ops_provider.store.ledger import DIED, CheckRow, RunRow, this_process
+from dlt_ops_provider.store.ledger import DIED, CheckRow, LoadSummary, RunRow, this_process
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,10 @@ def _record(ctx: SourceContext, run: Run, manifest: Manifest | None) -> Run:
         if manifest:
             found = [each for each in manifest.findings if not each.is_applied]
             store.ledger.record_checks(run.run_id, check_rows(found, "gate", manifest.checked_at))
-        store.ledger.fail(run.run_id, _reason(run, manifest), run.extracted if run.load_id else None)
+        if manifest and run.compares == "report" and not run.failure:
+            store.ledger.complete(run.run_id, manifest.load_id, LoadSummary(rows={}, rejected=0, error=None))
+        else:
+            store.ledger.fail(run.run_id, _reason(run, manifest), run.extracted if run.load_id else None)
     return run
 
 

@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 _DELETIONS = {
     "remove": "removed, as the source no longer has them",
     "mark": "marked as deleted",
-    "unmark": "no longer marked as deleted, as the source has them again",
+    "replace": "read again, as they differed from the source",
 }
 
 
@@ -59,6 +59,8 @@ def load(ctx: SourceContext, run: Run) -> Run:
     """Load the package that the gate passed, starting again if the connection drops."""
     if run.load_id is None or run.gated_load_id != run.load_id:
         raise AssertionFailedError(f"load {run.load_id} has not passed the gate, so it will not be loaded")
+    if run.compares == "report":
+        return run
     retrying = Retrying(
         retry=retry_if_exception_type(ConnectionLostError),
         stop=stop_after_attempt(3),
@@ -223,7 +225,7 @@ class Landing:
         manifest = self._manifest
         loads = Counter(load.table for load in manifest.loads)
         changed = {each.change.table for each in manifest.findings if each.change}
-        changed |= {each.table for each in manifest.deletions if each.files}
+        changed |= {each.table for each in manifest.deletions}
         return {
             load.table: load.rows
             for load in manifest.loads
@@ -263,6 +265,7 @@ class Landing:
             rejected=run.rejected,
             newly_rejected=newly_rejected,
             skipped=run.skipped + skipped,
+            deleted=run.deleted,
             error=f"{PartialLoadError.__name__}: {run.interruption}" if run.interruption else isolation_error(run),
             isolated=list(run.isolated),
             unverified=run.verifies,
@@ -281,7 +284,8 @@ class Landing:
             )
         if not run.window:
             for row in store.ledger.running():
-                if row.run_id != run.run_id and not row.window_end and row.state == RunState.RUNNING:
+                is_rival = not row.window_end and row.trigger_source != "compare"
+                if row.run_id != run.run_id and is_rival and row.state == RunState.RUNNING:
                     store.ledger.fail(row.run_id, f"the run died or was overtaken: run {run.run_id} loaded first")
         store.ledger.record_checks(run.run_id, check_rows(manifest.findings, "gate", manifest.checked_at))
         store.ledger.complete(run.run_id, manifest.load_id, summary)

@@ -35,7 +35,8 @@ def preflight(ctx: SourceContext, run: Run) -> Run:
     for remark in declared.remarks:
         log.warning("%s", remark)
     tables = tables_of(source)
-    run = run.replace(verifies=bool(checks_due(declared.plan, source.selected_resources, tables)), tables=tables)
+    verifies = run.compares != "report" and bool(checks_due(declared.plan, source.selected_resources, tables))
+    run = run.replace(verifies=verifies, tables=tables)
     run = run.replace(destination=ctx.source.destination, dataset=run.dataset or ctx.source.dataset)
     run, handoff = run.replace(format=FORMAT), Handoff(ctx)
     if run.dry:

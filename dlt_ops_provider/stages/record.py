@@ -44,7 +44,7 @@ class Run(BaseModel):
     source: str
     run_id: str = Field(default_factory=lambda: uuid4().hex)
     started_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    trigger: Literal["cli", "airflow", "backfill", "replay", "refresh"] = "cli"
+    trigger: Literal["cli", "airflow", "backfill", "replay", "refresh", "compare"] = "cli"
     resources: tuple[str, ...] = ()
     """Empty for all of them."""
     window: Window | None = None
@@ -58,6 +58,8 @@ class Run(BaseModel):
     """For a replay: a file with the rows to try, in place of all that are open."""
     accepts: bool = False
     """Whether preflight first accepts the changes that are waiting."""
+    repairs_tables: bool = False
+    """Whether an ordinary run compares all of each table with its source, and repairs what differs."""
     dry: bool = False
     """Extract and gate, and write nothing to the destination."""
     limit: int | None = None
@@ -91,6 +93,8 @@ class Run(BaseModel):
     rejected: int = 0
     skipped: int = 0
     """Rows that the table has, as they are or in a newer version, or that a contract discards. Load adds to them."""
+    deleted: int = 0
+    """Rows that are removed or marked, as the source no longer has their keys."""
     replayed: int = 0
     still_held: int = 0
     interruption: str | None = None
@@ -130,11 +134,22 @@ class Run(BaseModel):
         return self.trigger == "refresh"
 
     @property
+    def compares(self) -> Literal["report", "repair"] | None:
+        """What it does with a comparison of its whole tables. One that only reports loads nothing."""
+        if self.trigger == "compare":
+            return "report"
+        return "repair" if self.repairs_tables else None
+
+    @property
     def description(self) -> str:
         """What kind of run it is, with its bounds."""
         what = f"{self.source} ({', '.join(self.resources)})" if self.resources else self.source
         if self.is_replay:
             return f"Replay of {what}: it takes the quarantined rows, and does not read the source"
+        if self.compares == "report":
+            return f"Comparison of {what} with its source: it loads nothing"
+        if self.compares:
+            return f"Repair of {what}: it reads on from each cursor, and reads again all rows that differ"
         if self.window:
             return f"Backfill of {what}: it loads the window {self.window}, and leaves the cursor alone"
         if self.is_refresh:

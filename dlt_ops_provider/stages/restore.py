@@ -62,7 +62,7 @@ def restore(
         stored = restored.schema = restore_state(target, ctx.source, source.schema.name)
         if store:
             store.adapter.prefetch(target.state_id, partial(store.ledger.run, run.run_id))
-        if not run.dry:
+        if not run.dry and run.compares != "report":
             refuse_if_overtaken(ctx, target, run)
             if store:
                 store.ledger.resume(run.run_id)
@@ -79,7 +79,9 @@ def restore(
         restored.source_state = deepcopy(target.pipeline.state.get("sources", {}).get(source.name, {}))
         if run.is_refresh:
             _forget_progress(target, source, is_whole=not run.resources)
-        ctx.reader.recall(source, Destination(target, stored, store, is_ordinary, run.is_refresh, has_had_tables))
+        ctx.reader.recall(
+            source, Destination(target, stored, store, is_ordinary, run.is_refresh, has_had_tables, run.compares)
+        )
         if store:
             restored.recent_counts = {name: store.ledger.recent_counts(name, run.window) for name in needing_history}
         if store and run.is_replay:

@@ -19,9 +19,9 @@ from dlt_ops_provider.tables.declared import tables_of
 log = logging.getLogger(__name__)
 
 
-def run_stages(ctx: SourceContext, run: Run) -> Run:
+def run_stages(ctx: SourceContext, run: Run, *before_gate: Stage) -> Run:
     """Run a source from preflight to ledger, and raise what ended it if it did not land."""
-    return _through(ctx, run, preflight, extract, gate, *(() if run.dry else (load, verify)), outcome)
+    return _through(ctx, run, preflight, extract, *before_gate, gate, *(() if run.dry else (load, verify)), outcome)
 
 
 def verify_again(ctx: SourceContext, run: Run) -> Run:

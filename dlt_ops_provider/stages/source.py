@@ -41,6 +41,11 @@ def checked_source(ctx: SourceContext, run: Run) -> tuple[DltSource, Declared]:
         raise WindowError("a replay takes the quarantined rows of any time; leave the window empty")
     if run.is_refresh and run.window:
         raise WindowError("a full refresh reads everything; leave the window empty")
+    if run.compares and not ctx.reader.reads_database:
+        raise ConfigError(
+            f"source {ctx.name!r} cannot be compared: that takes a source with "
+            'uses = "dlt.sources.sql_database:sql_database"'
+        )
     if run.is_replay:
         require_resources(source, run.resources)
     else:
@@ -55,6 +60,7 @@ def checked_source(ctx: SourceContext, run: Run) -> tuple[DltSource, Declared]:
         window=run.window is not None,
         refresh=run.is_refresh,
         accept=run.accepts,
+        compare=bool(run.compares),
         history=bool(running.intersection(plan.needing_history)),
         after_load=bool(checks_due(plan, running, tables_of(source))),
     )

@@ -24,8 +24,11 @@ DIED = "the run died without recording an outcome"
 
 ACCEPT, VOLUME = "accept", "row_count_change"
 """The `stage` of a check's row that says yes to what a run has found, and the check that finds a new volume."""
+COMPARE, COMPARE_RANGE = "compare", "compare_range"
+"""The checks of a table against its source: one that has covered all of it or ends a round of ranges, and any other."""
 _LONGEST_SUMMARY = 4000
 _ACCEPTED_RUNS = 3
+_NOT_ORDINARY = ("backfill", "replay", "compare")
 _RUNS_IN_BASELINE, RUNS_TO_SEARCH, _CHECKS_TO_SEARCH = 10, 1000, 10_000
 
 
@@ -67,6 +70,7 @@ class LoadSummary(BaseModel):
     unverified: bool = False
     """Whether after-load checks are still to come, so that the run stays open."""
     skipped: int = 0
+    deleted: int = 0
     tables: dict[str, int] = {}
     gated: dict[str, int] = {}
     """By resource, the rows that passed the gate, before those that the table had were left out."""
@@ -94,6 +98,7 @@ class RunRow(BaseModel):
     records_loaded: int | None = None
     records_rejected: int | None = None
     records_skipped: int | None = None
+    records_deleted: int | None = None
     error_summary: str | None = None
     window_start: StoredTime | None = None
     window_end: StoredTime | None = None
@@ -129,7 +134,7 @@ class RunRow(BaseModel):
     @property
     def is_ordinary(self) -> bool:
         """Whether it follows the cursor."""
-        return self.trigger_source not in ("backfill", "replay")
+        return self.trigger_source not in _NOT_ORDINARY
 
     def for_resource(self, resource: str) -> Self:
         """Where others were isolated and this one has landed, its run has completed."""
@@ -237,6 +242,15 @@ class Ledger:
     def accepted_volumes(self) -> list[tuple[str, CheckRow]]:
         return self.checks_by_run(stage=ACCEPT, check_name=VOLUME)
 
+    def compared_at(self) -> dict[str, datetime]:
+        """By resource, when its table was last compared whole."""
+        if not self._columns(CHECKS):
+            return {}
+        sql, resource = self.adapter.sql, self.adapter.sql.own("resource_name")
+        is_whole = sql.equal({"source_section": self.source, "check_name": COMPARE})
+        query = select([resource, exp.Max(this=sql.own("checked_at"))], sql.own_table(CHECKS), is_whole)
+        return {name: as_time(moment) for name, moment in self.adapter.run(query.group_by(resource).order_by(resource))}
+
     def fresh_at(self, *, whole: bool = False) -> datetime | None:
         """When a run that follows the cursor last completed."""
         sql = self.adapter.sql
@@ -290,6 +304,7 @@ class Ledger:
             records_loaded=loaded,
             records_rejected=landing.rejected,
             records_skipped=landing.skipped,
+            records_deleted=landing.deleted,
             records_by_resource=json.dumps(landing.rows),
             landing=landing.model_copy(
                 update={"error": None, "gated": landing.gated or landing.rows}
@@ -357,7 +372,7 @@ class Ledger:
     def _is_ordinary(self, whole: bool) -> Node:
         """With `whole`, it has named no resources either."""
         sql = self.adapter.sql
-        is_ordinary = not_(sql.among(sql.own("trigger_source"), ["backfill", "replay"]))
+        is_ordinary = not_(sql.among(sql.own("trigger_source"), _NOT_ORDINARY))
         return all_of(is_ordinary, is_null(sql.own("resource_name"))) if whole else is_ordinary
 
     def _ended_before(self, moment: datetime) -> Node:

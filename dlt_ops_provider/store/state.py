@@ -66,12 +66,30 @@ class FilesState(BaseModel):
     """By path, those that are not in that table: all, on a destination without an adapter."""
 
 
+class ReplicaState(BaseModel):
+    """Of a database's table."""
+
+    columns: list[str] = []
+    """The source's, as far as the copy has them."""
+    address: str | None = None
+    storage: str | None = None
+    """Where either changes, the source may be another, or have been restored."""
+    lacks_row_at: str | None = None
+    """The cursor's value, if the source no longer has a row with it or a later one."""
+    compared_to: list[int | str] | None = None
+    """The last key of the range that was compared last."""
+    compared_at: float = 0
+    runs_to_skip: int = 0
+    """Where a table has no ranges, and is compared whole."""
+
+
 class ResourceState(_Record):
     checks: dict[str, dict[str, Any]] = {}
     """What each check remembers between runs."""
     cursors: dict[str, CursorState] = {}
     """By path."""
     files: FilesState | None = None
+    replica: ReplicaState | None = None
 
 
 def users_state(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,8 @@ Type = dict[str, Any]
 TEXT: Type = {"data_type": "text"}
 CAST_TO_TEXT = "x-dlt-ops-respelt"
 """On a table: the columns that became text, whose old values the source may spell otherwise, as `2.0` for `2`."""
+DROPPED = "x-dlt-ops-dropped"
+"""On a table or a column that the source no longer has."""
 _MOST_DIGITS, _USUAL_SCALE, _INTEGER_DIGITS = 38, 9, 19
 
 
@@ -27,6 +29,7 @@ class Kind(StrEnum):
     NEW_TABLE = "new_table"
     WIDER = "wider"
     NULLABLE = "nullable"
+    DROPPED = "dropped"
     INCOMPATIBLE = "incompatible"
     """The old values and the new only fit a text column together."""
 
@@ -52,6 +55,7 @@ class Change(BaseModel, frozen=True):
             Kind.NEW_TABLE: "new child table",
             Kind.WIDER: f"wider type, from {was} to {to}",
             Kind.NULLABLE: "required column is gone, and becomes nullable",
+            Kind.DROPPED: "is gone from the source, and its data stays",
             Kind.INCOMPATIBLE: f"incompatible with {was}, which only text would mend",
         }[self.kind]
 
@@ -72,6 +76,14 @@ class Change(BaseModel, frozen=True):
         to = next(filter(None, (widened(old, new, capabilities) for old, new in pair)), TEXT)
         is_lost = self.retypes and to["data_type"] == "text" != self.was["data_type"]
         return self.model_copy(update={"to": to, "kind": Kind.INCOMPATIBLE if is_lost else self.kind})
+
+
+def mark_dropped(table: Any, column: str | None) -> None:
+    """In a table of dlt's schema. New rows have no value in such a column."""
+    if column:
+        table["columns"][column] |= {DROPPED: True, "nullable": True}
+    else:
+        table[DROPPED] = True
 
 
 def type_of_column(column: TColumnSchema) -> Type:

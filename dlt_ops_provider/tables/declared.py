@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dlt.common.jsonpath import extract_simple_field_name
 from dlt.common.schema import Schema
 from dlt.common.schema.typing import TTableSchema
 from dlt.extract import DltResource, DltSource
@@ -72,4 +73,6 @@ def mode_of(resource: DltResource, schema: Schema) -> WriteMode:
 def column_of(schema: Schema, table: TTableSchema, cursor_path: str) -> str:
     """The column that would store a cursor's values."""
     path = tuple(part.strip("'\"") for part in cursor_path.removeprefix("$.").split("."))
+    if cursor_path.startswith("'") and (name := extract_simple_field_name(cursor_path)):
+        path = (name,)
     return Names.in_table(schema, table["columns"]).of(path)

@@ -64,6 +64,8 @@ class TableLoad(BaseModel):
     """Whether its rows take the place of all that the table has, in a full refresh. Never under scd2."""
     mirrors: bool = False
     """Whether it replaces the table only to make it equal to its source, so that it need not if they are."""
+    keeps_others: bool = False
+    """Whether other sources load its table too, and it must not change a row of theirs."""
     rewritten: list[str] = []
     """The files whose rows it replaces."""
     revisited: list[str] = []
@@ -76,11 +78,12 @@ class TableLoad(BaseModel):
 
 
 class Deletion(BaseModel):
-    """Rows of a table that its source no longer has. They are those of some files, or their keys are in `file`."""
+    """Rows of a table that its source no longer has. They are those of some files, or `file` has their keys."""
 
     resource: str
     table: str
-    action: Literal["remove", "mark", "unmark"]
+    action: Literal["remove", "mark", "replace"]
+    """`replace` is for the rows that a repair brings anew."""
     rows: int = 0
     files: list[str] = []
 

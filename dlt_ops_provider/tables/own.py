@@ -58,6 +58,7 @@ TABLES = {
         state="text",
         records_skipped="bigint",
         landing="text",
+        records_deleted="bigint",
     ),
     CHECKS: _table(
         CHECKS,

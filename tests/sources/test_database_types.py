@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import pytest
 
+from dlt_ops_provider.errors import AssertionFailedError
 from dlt_ops_provider.testing.projects import Workshop
 
 HOLD = 'assertions.t.schema.on_failure = "quarantine"'
@@ -135,6 +136,13 @@ def loads_exactly(upstream, types):
     full, empty = upstream.shop.query(f"select {columns} from t order by id")
     assert dict(zip(types, full, strict=True)) == {kind: landed for kind, (_, landed) in types.items()}
     assert set(empty) == {None}
+    assert upstream.shop.run(trigger="compare").results[0].outcome == "pass"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dlt_ops_provider.sources.database.compare.comparer.DIALECTS", ())  # so that rows are read
+        assert upstream.shop.run(trigger="compare").results[0].outcome == "pass"
+    upstream.shop.query("update t set id = 3 - id")
+    with pytest.raises(AssertionFailedError, match=f"id=1 has changed in {columns};"):
+        upstream.shop.run(trigger="compare")
 
 
 @pytest.mark.services

@@ -21,10 +21,11 @@ from dlt_ops_provider.destinations.apply.skipping import Skipping, may_repeat_ro
 from dlt_ops_provider.destinations.apply.staged import SKIPPED, STAGING_COLUMNS, StagedTable, with_staging_columns
 from dlt_ops_provider.destinations.apply.transaction import Copy, Transaction
 from dlt_ops_provider.destinations.files import read_batches
-from dlt_ops_provider.destinations.owners import ADOPTED
+from dlt_ops_provider.destinations.owners import ADOPTED, is_own_row
 from dlt_ops_provider.destinations.sql import (
     Node,
     aliased,
+    all_of,
     coalesce,
     count_rows,
     delete,
@@ -34,6 +35,8 @@ from dlt_ops_provider.destinations.sql import (
     update,
     verbatim,
 )
+from dlt_ops_provider.errors import OwnershipError
+from dlt_ops_provider.tables.changes import DROPPED
 from dlt_ops_provider.tables.load import BackfillOrReplay, Deletion, TableLoad
 from dlt_ops_provider.tables.own import DELETED_AT, FILE
 
@@ -111,6 +114,8 @@ class Loader:
         mode, name = table.mode, table.root["name"]
         if mode.hard_delete or mode.source_filter or mode.keeps_history or not self._adapter.loads_in_transaction:
             return True
+        if self._dropped_columns(table):
+            return True
         if empties_table(loads, table) or (self._added[name] is None and name not in self._shared):
             return False
         is_append = mode.deletes == "nothing" and not loads[0].swaps
@@ -130,20 +135,55 @@ class Loader:
     def _stage_keys(self, deletion: Deletion) -> Node | None:
         if deletion.files:
             return None
-        keys, root = pq.read_table(self._package.folder / deletion.file), self._unstaged(deletion.table).root
-        columns = {name: root["columns"][name] for name in keys.column_names}
-        return self._transaction.stage({"name": root["name"], "columns": columns}, keys.to_batches())
+        root = self._unstaged(deletion.table).root
+        columns = {name: root["columns"][name] for name in self._key_of(deletion)}
+        keys = read_batches([self._package.folder / deletion.file])
+        return self._transaction.stage({"name": root["name"], "columns": columns}, keys)
+
+    def _key_of(self, deletion: Deletion) -> list[str]:
+        return list(pq.read_schema(self._package.folder / deletion.file).names)
 
     def _deleting(self, deletion: Deletion, keys: Node | None, moment: datetime) -> list[Node]:
         table, sql = self._unstaged(deletion.table), self._sql
         if keys is None:
             return list(delete_with_children(table, sql.among(sql.own(FILE, "t"), deletion.files)))
-        key = pq.read_schema(self._package.folder / deletion.file).names
-        is_listed = exists(aliased(keys, "s"), sql.join_on(key, "t", "s"))
-        if deletion.action == "remove":
-            return list(delete_with_children(table, is_listed))
-        mark = sql.value(moment if deletion.action == "mark" else None)
-        return [update(table.live(), [(sql.own(DELETED_AT), mark)], is_listed)]
+        is_listed = exists(aliased(keys, "s"), sql.join_on(self._key_of(deletion), "t", "s"))
+        if deletion.action == "mark":
+            return [update(table.live(), [(sql.own(DELETED_AT), sql.value(moment))], is_listed)]
+        if any(load.keeps_others for load in self._loads.get(deletion.table, ())):
+            is_listed = all_of(is_listed, is_own_row(self._adapter, self._package.schema.name, table.root))
+        return list(delete_with_children(table, is_listed))
+
+    def _dropped_columns(self, table: StagedTable) -> list[str]:
+        """Those that the source no longer has, and whose values a row's next version keeps."""
+        load = self._loads[table.root["name"]][0]
+        if load.swaps or not table.mode.identity(load.cursor) or self._added[table.root["name"]] is None:
+            return []
+        return [name for name, column in table.root["columns"].items() if column.get(DROPPED)]
+
+    def _keep_dropped_columns(self, table: StagedTable) -> None:
+        if dropped := self._dropped_columns(table):
+            sql, identity = self._sql, table.mode.identity(self._loads[table.root["name"]][0].cursor)
+            assignments = [(sql.column(name), sql.column(name, "t")) for name in dropped]
+            self._adapter.run(update(table.rows(), assignments, sql.join_on(identity, "t", "s"), table.live()))
+
+    def _refuse_others_keys(self, table: StagedTable) -> None:
+        is_others = not_(is_own_row(self._adapter, self._package.schema.name, table.root))
+        pairs = select([count_rows()], table.rows(), is_others)
+        ((clashes,),) = self._adapter.run(pairs.join(table.live(), on=self._sql.join_on(table.mode.key, "t", "s")))
+        if clashes:
+            raise OwnershipError(
+                f"{clashes:,} row(s) for the shared table {table.root['name']!r} have the key "
+                f"({', '.join(table.mode.key)}) of another source's row, and would overwrite it. Nothing was loaded. "
+                "Add a column that tells the sources apart to primary_key, or give each its own table_name or dataset"
+            )
+
+    def _land_deleted_keys(self, table: StagedTable) -> None:
+        """A staged row cannot be skipped for one that this load deletes."""
+        for deletion, keys in zip(self._package.deletions, self._keys, strict=True):
+            if keys is not None and deletion.table == table.root["name"] and deletion.action != "mark":
+                is_listed = exists(aliased(keys, "t"), self._sql.join_on(self._key_of(deletion), "t", "s"))
+                self._adapter.run(update(table.rows(), [(self._sql.column(SKIPPED), exp.null())], is_listed))
 
     def _copy(self, table: StagedTable) -> int:
         """The transaction fails unless the destination takes as many rows as this returns."""
@@ -165,8 +205,12 @@ class Loader:
         ignored = [adapter.client.schema.naming.normalize_path(load_timestamp)] if load_timestamp else []
         if ADOPTED in root and table.mode.deletes == "nothing":
             ignored += self._added[root["name"]] or ()  # such as a model's defaults, which adopted rows never had
+        if loads[0].keeps_others and table.mode.has_versions:
+            self._refuse_others_keys(table)
+        self._keep_dropped_columns(table)
         if not empties_table(loads, table):
             Skipping(table, loads, self._covering(root["name"]), self._package.schema.name).apply(ignored)
+            self._land_deleted_keys(table)
         skipped_rows = exp.Count(this=self._sql.column(SKIPPED, "s"))
         ((staged, skipped),) = adapter.run(select([count_rows(), skipped_rows], table.rows()))
         if staged > skipped or table.mode.needs_whole or loads[0].swaps:

@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from dlt_ops_provider.destinations.apply.equal_rows import EqualRows
 from dlt_ops_provider.destinations.apply.staged import StagedTable
-from dlt_ops_provider.destinations.owners import own_schemas
+from dlt_ops_provider.destinations.owners import is_own_row
 from dlt_ops_provider.destinations.sql import (
     Node,
     aliased,
@@ -161,12 +161,10 @@ class Skipping:
         return self._sql.among(self._table.load_id(), sorted({each.load_id for each in loads}))
 
     def _is_ours(self) -> Node:
-        """Rows that another source has appended are other rows. Those of no known load may well be ours."""
-        sql = self._sql
+        """Rows that another source has appended are other rows."""
         if self._mode.deletes != "nothing":
             return exp.true()
-        is_others = not_(sql.among(sql.own("schema_name"), own_schemas(self._schema_name, self._table.root)))
-        return not_(is_in(self._table.load_id(), select([sql.own("load_id")], sql.own_table("_dlt_loads"), is_others)))
+        return is_own_row(self._adapter, self._schema_name, self._table.root)
 
 
 def is_active(table: StagedTable) -> Node:

@@ -52,6 +52,7 @@ class TypeMapper(BigQueryTypeMapper):
 class BigQueryAdapter(DestinationAdapter):
     """Every write is a job named after the lease it runs under, so a new holder can wait out the last one's."""
 
+    bills_scans = True
     most_tables_in_a_transaction = 100
     text_type, decimal_type = "STRING", "NUMERIC"
 

@@ -200,6 +200,10 @@ class LakeAdapter(DuckDBDialect):
             self._want(known.get(table.name.lower(), table.name))
         return super().read(query)
 
+    def batches(self, query: Node) -> Iterator[Sequence[Any]]:
+        for batch in self.engine.batches(self.sql.text(query)):
+            yield batch.columns
+
     def write(self, statement: Node) -> None:
         if self._transaction:
             super().write(statement)

@@ -17,6 +17,8 @@ from dlt_ops_provider.destinations.locks.lease import busy
 from dlt_ops_provider.destinations.postgres.grants import Grants
 from dlt_ops_provider.destinations.postgres.session import Endpoint, configure, scalar
 from dlt_ops_provider.destinations.schema import live
+from dlt_ops_provider.destinations.sql import Node
+from dlt_ops_provider.destinations.statements import ROWS_PER_BATCH, in_columns
 from dlt_ops_provider.dlt_bridge.clients import around_resets, as_database_errors
 from dlt_ops_provider.errors import ConnectionLostError
 
@@ -32,6 +34,7 @@ class PostgresAdapter(DestinationAdapter):
     keeps_nul = False
     most_columns = 1590  # of 1,600, with room for those of dlt
     views_block = True
+    has_comments = True
 
     def __init__(self, client: SqlJobClientBase, lock_timeout: timedelta) -> None:
         super().__init__(client, lock_timeout)
@@ -96,6 +99,13 @@ class PostgresAdapter(DestinationAdapter):
 
         with as_database_errors(self.client.sql_client):
             return copy(self.client.sql_client, table, batches)
+
+    def batches(self, query: Node) -> Iterator[Sequence[Any]]:
+        """Without a cursor on the server, the driver would fetch all rows at once."""
+        with self.read_only():
+            self.execute(f"DECLARE dlt_ops CURSOR FOR {self.sql.text(query)}")
+            while rows := self.execute(f"FETCH {ROWS_PER_BATCH} FROM dlt_ops"):
+                yield from in_columns(iter(rows))
 
     def analyze(self, table: str) -> None:
         self.execute(f"ANALYZE {table}")

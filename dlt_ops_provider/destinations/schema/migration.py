@@ -63,9 +63,25 @@ class Migration:
             adapter.execute(statement)
         self._add([name for name, added in self.new.items() if added is None], nullable=not adapter.drops_not_null)
         self._add([name for name, added in self.new.items() if added], nullable=True)
+        if adapter.has_comments:
+            self._comment()
         if adapter.drops_not_null:
             for table in self._live:
                 self._drop_not_null(table)
+
+    def _comment(self) -> None:
+        """dlt's descriptions, whenever the schema is another than the stored one."""
+        adapter, comments = self._adapter, {}
+        for name in self.new:
+            table = adapter.stored_table(name)
+            comments[f"TABLE {table}"] = self.schema.tables[name].get("description")
+            for key, column in self.schema.get_table_columns(name).items():
+                comments[f"COLUMN {table}.{adapter.quote(key)}"] = column.get("description")
+        is_new = None in self.new.values()
+        if any(comments.values()) and (is_new or adapter.schema_hash(self.schema.name) != self.schema.version_hash):
+            for what, text in comments.items():
+                if text:
+                    adapter.execute(f"COMMENT ON {what} IS {adapter.sql.text(adapter.sql.value(text))}")
 
     def verify(self) -> None:
         """Have dlt refuse the names, types and merge strategies that the destination lacks."""

@@ -130,6 +130,45 @@ class Cursor:
         self.incremental.start_out_of_range, self.incremental.end_out_of_range = early, late
         return old
 
+    @property
+    def reads_last_again(self) -> bool:
+        """Whether each run meets the last row of the one before, if the source still has it."""
+        return self.incremental.range_start == "closed" and self.incremental.end_value is None
+
+    def has_passed(self, values: Batch, rows: Batch) -> set[int]:
+        """The positions of the rows that earlier runs have been over: old, and not outside its bounds."""
+        return self._within_bounds(values, self.sift(values, rows, {}))
+
+    def before_start(self, values: Batch) -> set[int]:
+        """The same where rows lack their other values, so without those at its last value."""
+        if self._key is None and not self._begin(values):
+            return set()
+        old = set()
+        for at, value in enumerate(cursor_values(self.path, values)):
+            with suppress(UnorderedError):
+                if value is not None and self._side(value) == "before":
+                    old.add(at)
+        return self._within_bounds(values, old)
+
+    def _within_bounds(self, values: Batch, old: set[int]) -> set[int]:
+        own = self.incremental if self._bounds.declared is None else self._bounds.declared
+        first = self._bound(own.initial_value) if self._key else None
+        if first is None and self._high is None and self._on_null != "exclude":
+            return old
+        within, positions = set(), sorted(old)
+        for at, value in zip(positions, cursor_values(self.path, values.take(positions)), strict=True):
+            if value is None:
+                is_outside = self._on_null == "exclude"
+            else:
+                key = self._key_of(value)
+                is_early = first is not None and (
+                    self._beyond(first, key) or (key == first and own.range_start == "open")
+                )
+                is_outside = is_early or self._side(value) == "after"
+            if not is_outside:
+                within.add(at)
+        return within
+
     def advance(self, values: Batch, rows: Batch) -> None:
         """Follow rows that will load."""
         if not len(values):

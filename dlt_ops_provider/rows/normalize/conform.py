@@ -105,8 +105,11 @@ class _Conformer:
             if name not in reserved and not is_excluded(table_schema.dataset.schema, table_schema.name, name):
                 columns.fields[name] = found
                 refused[name] = self._column(columns, name, found)
+        merges = table_schema.table.get("write_disposition") == "merge"
         for name, column in table_schema.columns.items():
-            if not utils.is_nullable_column(column) and not name.lower().startswith("_dlt_"):
+            # A null equals no other, so a merge would add a row with one in its key again and again.
+            is_required = not utils.is_nullable_column(column) or (merges and column.get("primary_key"))
+            if is_required and not name.lower().startswith("_dlt_"):
                 self._require(columns, name, refused.get(name, set()))
 
     def _require(self, columns: Columns, name: str, refused: set[int]) -> None:

@@ -58,6 +58,8 @@ class RowStep:
         self.on_envelope: Callable[[RowStep, Any], Any] = lambda step, envelope: envelope
         self.extracted = self.discarded = 0
         """Rows that have passed the cursor, and those of them that a contract discards."""
+        self.repaired = 0
+        """Rows that load because a comparison has found them to differ."""
         self.room: int | None = None
         """How many more rows it takes, in a run with a limit."""
         self.is_stopped = False
@@ -142,6 +144,23 @@ class RowStep:
         if filtered.form in TABLES and self.feeds:
             return [as_table(outcome.stored.without(left_out), filtered.form)], outcome
         return list(passed.items), outcome
+
+    def passed_by_cursor(self, given: Batch) -> set[int]:
+        """The positions of the rows that should have loaded by now, and that the cursor will not bring again."""
+        assert self.cursor
+        typed = self.validate(given).batch
+        return self.cursor.has_passed(self.cursor_side(given, typed), typed)
+
+    def repair(self, given: Batch) -> Batch:
+        """Check and write rows that the cursor has passed. Returns those that will load."""
+        validated = self.validate(given)
+        filtered = FilteredBatch(given, validated.batch, validated.mismatches, [None] * len(given), "arrow")
+        filtered = filtered.without(validated.discarded)
+        self.extracted += len(filtered.given)
+        outcome = self.pass_on(filtered)[1]
+        passed = filtered.given.without({*outcome.rejections, *outcome.discarded})
+        self.repaired += len(passed)
+        return passed
 
     def flush(self) -> None:
         """Check the rows that are waiting."""

@@ -44,6 +44,7 @@ def stream(
     source: DltSource,
     steps: Mapping[RowStep, RowHook],
     package: Package,
+    after_rows: Callable[[RowStep], None],
     save_state: Callable[[], None],
     root: Path,
     *,
@@ -79,6 +80,7 @@ def stream(
             flushing.append(step)
             try:
                 step.flush()
+                after_rows(step)
             except Exception as error:
                 if not on_error:
                     raise

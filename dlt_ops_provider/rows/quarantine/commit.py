@@ -42,14 +42,14 @@ _OF_THE_FIRST_TIME = ("first_rejected_at", "first_run_id", "times_rejected", "ro
 class QuarantineManifest(BaseModel):
     """What a load's commit needs to know to close quarantined rows."""
 
-    parts: list[Part]
-    snapshots: list[str]
+    parts: list[Part] = []
+    snapshots: list[str] = []
     """The resources that have given all their rows, and so every open row that is still to be had."""
-    whole_files: list[str]
+    whole_files: list[str] = []
     """The same, for files that were read from their start."""
-    closed: dict[str, RowState]
+    closed: dict[str, RowState] = {}
     """By `row_key`, those that the extract itself has met."""
-    repaired: list[str]
+    repaired: list[str] = []
     """Those for which a replay has loaded other values than the source's."""
 
 

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,6 @@ from dlt.extract import DltResource, DltSource
 from dlt.sources.sql_database import BaseTableLoader
 from dlt.sources.sql_database.schema_types import default_table_adapter
 
-from dlt_ops_provider.checks.builtin import MinRows
-from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, model_of
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source
@@ -26,10 +25,12 @@ from dlt_ops_provider.rows.cursor.windows import timelines
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.read import ColumnBatch, Read
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.sources.database import driver, postgres
+from dlt_ops_provider.sources.database import catalog
 from dlt_ops_provider.sources.database.columns import TEXT, column_for, correct_sqlite
-from dlt_ops_provider.sources.database.deletes import KeyComparison
+from dlt_ops_provider.sources.database.compare.sides import SourceTable
 from dlt_ops_provider.sources.database.query import condition
+from dlt_ops_provider.sources.database.replication import Replication
+from dlt_ops_provider.sources.database.snapshot import Snapshot
 from dlt_ops_provider.sources.hints import compared_with_numbers
 from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, has_cursor
 from dlt_ops_provider.tables.changes import type_of_column, widened
@@ -51,10 +52,13 @@ logging.getLogger("dlt").addFilter(lambda record: not (record.args and [DELETED_
 class DatabaseReader(Reader):
     """For dlt's `sql_database` and `sql_table`. Each resource has its table's name."""
 
-    serves = ("exclude_columns", "deletes")
+    serves = ("exclude_columns", "deletes", "where")
+    reads_database = True
 
     _engine: sa.Engine
     _destination: Destination
+    _snapshot: Snapshot
+    _replication: Replication
 
     def __init__(self, project: Project, config: Source, *, offline: bool) -> None:
         super().__init__(project, config)
@@ -63,17 +67,27 @@ class DatabaseReader(Reader):
         self._excluded: dict[str, set[str]] = {}
         self._backfilled: dict[str, list[tuple[Any, Any]]] = {}
         self._in_own_zone: set[str] = set()
+        self._has_read: set[str] = set()
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         self._chunk_size = arguments.get("chunk_size", self._chunk_size)
         # Keys and columns decide how a table is written, so they are wanted before its first row.
         arguments["defer_table_reflect"] = self._offline and bool(arguments.get("table_names", arguments.get("table")))
         arguments |= {"engine_adapter_callback": self._share, "table_adapter_callback": self._adapt}
-        if not arguments.get("backend_kwargs") and arguments.get("reflection_level") != "minimal":
+        self._schema = arguments.get("schema")
+        self._finds_tables = not arguments.get("table_names", arguments.get("table"))
+        self._reads_rows = not arguments.get("backend_kwargs") and arguments.get("reflection_level") != "minimal"
+        if self._reads_rows:
             arguments |= {"type_adapter_callback": self._type, "table_loader_class": partial(_Loader, self)}
+        else:
+            arguments["query_adapter_callback"] = lambda query, table: query.where(self._where(table.name))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Did not recognize type", sa.exc.SAWarning)
-            return super().build(function, arguments)
+            source = super().build(function, arguments)
+        self._partitions = set() if self._offline else catalog.partitions(self._engine, self._schema, source.resources)
+        self._tables = {name: table for name, table in self._tables.items() if not self._is_left_out(name)}
+        kept = [resource for name, resource in source.resources.items() if not self._is_left_out(name)]
+        return source if len(kept) == len(source.resources) else DltSource(source.schema, source.section, kept)
 
     def hint(self, source: DltSource) -> None:
         super().hint(source)
@@ -99,12 +113,16 @@ class DatabaseReader(Reader):
                     raise ConfigError(f"{at}.exclude_columns: {column!r} is its key or its cursor")
                 if column not in table.c:
                     raise ConfigError(f"{at}: the table has no column {column!r}; {suggest(column, table.c.keys())}")
-            if (deletes := self.hints[name].deletes) and cursor and not key_of(resource):
+            deletes = self.hints[name].deletes
+            if deletes and not key_of(resource) and disposition_of(resource) != "replace":
                 raise ConfigError(
                     f"{at}.deletes: rows are found by their keys, and this table has none; set primary_key"
                 )
             if deletes == "mark" and (disposition_of(resource) == "replace" or not key_of(resource)):
                 raise ConfigError(f'{at}.deletes: "mark" needs a primary key, and a table that is not replaced')
+            if cursor:  # the rows at its last value are known by their keys
+                resource.apply_hints(columns={column: {"nullable": False} for column in key_of(resource)})
+            resource.apply_hints(**catalog.comments(table))
             if numbers := self._checked_numbers(table):
                 resource.apply_hints(columns={column: _CHECKED_NUMBER.copy() for column in numbers})
             if deletes == "mark":
@@ -128,8 +146,6 @@ class DatabaseReader(Reader):
         self._destination, loaded = destination, destination.loaded(source)
         self._names = tables_of(source, destination.stored)
         for name, resource in source.selected_resources.items():
-            if self.hints[name].deletes:
-                self._require_own_table(name)
             if not (table := loaded.get(name)):
                 continue
             self._follow_table(resource, table["columns"])
@@ -139,6 +155,9 @@ class DatabaseReader(Reader):
                     resource.apply_hints(write_disposition=disposition)  # type: ignore[arg-type]
                 if disposition == "append" and not has_cursor(resource):
                     self.appends_again(name, is_new=False)
+        self._snapshot = Snapshot(self._engine, self._chunk_size, fixed=destination.compares != "report")
+        self.opened.callback(self._snapshot.close)
+        self._replication = Replication(self, source, destination, self._snapshot, reads_rows=self._reads_rows)
         follows_cursor = destination.is_ordinary and not destination.is_refresh
         windows = (
             [each for each in destination.store.coverage.read() if each.window]
@@ -153,37 +172,23 @@ class DatabaseReader(Reader):
                 stretches = [each for each in _settled(own, lag) if each[1] > (line.instant(line.resume) or each[0])]
                 self._backfilled[name] = [tuple(line.clock.like(line.sample, end) for end in s) for s in stretches]
 
+    def finish(self, step: RowStep) -> None:
+        if self._destination.is_ordinary and not step.is_stopped and step.room is None:
+            name = step.resource.name
+            address = catalog.address(self._engine, self._schema)
+            self._replication.finish(step, self._source_table(name), address, has_read=name in self._has_read)
+
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
         for load in loads:
             if load.resource in self.defaulted and not (load.extract_range.is_replay or load.swaps):
                 load.mirrors = package.dataset.schema.tables[load.table].get("write_disposition") == "replace"
-        conclusion = Conclusion()
-        if self._destination.is_ordinary and not self._destination.is_refresh:
-            for step in steps:
-                self._find_deletes(package, step, conclusion)
-        self._engine.dispose()
-        return conclusion
-
-    def _find_deletes(self, package: Package, step: RowStep, conclusion: Conclusion) -> None:
-        name, processor, key = step.resource.name, step.processor, key_of(step.resource)
-        if not ((action := self.hints[name].deletes) and key) or processor.mode.disposition == "replace":
-            return
-        table_schema = processor.target_table(None, None, columnar=True).table_schema
-        if not (table_schema.is_loaded or name in package.quarantine_index.resources):
-            return
-        may_empty = any(isinstance(a.check, MinRows) and a.check.value == 0 for a in processor.engine.assertions)
-        upstream = self._batches(name, sa.select(*(self._tables[name].c[column] for column in key)))
-        identity = processor.quarantine.identity(processor.mode, table_schema)
-        comparison = KeyComparison(name, table_schema, key, action, may_empty=may_empty)
-        for found in comparison.compare(self._destination.target, upstream, package.folder, identity, self.config.name):
-            if isinstance(found, Finding):
-                conclusion.findings.append(found)
-            else:
-                conclusion.deletions.append(found)
-        conclusion.superseded[name] = comparison.superseded
+        if self._finds_tables:
+            self._replication.report_dropped_tables(package.dataset.schema, self._is_left_out)
+        return self._replication.conclusion
 
     def rows(self, loader: BaseTableLoader) -> Iterator[Read]:
-        name, query, cursor = loader.table.name, loader.table.select(), loader.incremental
+        table, cursor = self._source_table(name := loader.table.name), loader.incremental
+        query = table.select(table.names)
         if cursor:
             backfilled = self._backfilled.get(name, [])
             query = query.where(condition(loader.cursor_column, self._engine.dialect.name, cursor, backfilled))
@@ -192,18 +197,27 @@ class DatabaseReader(Reader):
             if cursor.row_order:
                 is_rising = (cursor.row_order == "asc") == (cursor.last_value_func is max)
                 query = query.order_by(loader.cursor_column.asc() if is_rising else loader.cursor_column.desc())
-        batch = None
-        for batch in self._batches(name, query):
-            yield Read(ColumnBatch(batch))
-        if batch is None:  # so that an empty table is made too
-            yield Read(ColumnBatch({column: pa.nulls(0) for column in loader.table.c.keys()}))  # noqa: SIM118
+        if self._destination.compares != "report":
+            for batch in table.read(query):
+                self._has_read.add(name)
+                yield Read(ColumnBatch(batch))
+        if name not in self._has_read:  # so that an empty table is made too
+            yield Read(ColumnBatch(dict.fromkeys(table.names, pa.nulls(0))))
 
-    def _batches(self, table: str, query: Any) -> Iterator[dict[str, Any]]:
-        with self._engine.connect() as connection:
-            if connection.dialect.name == "postgresql":
-                yield from postgres.read(connection, query, self._chunk_size)
-            else:
-                yield from driver.read(connection, query, self._chunk_size, in_utc=table not in self._in_own_zone)
+    def excluded(self, table: str) -> Collection[str]:
+        return self._excluded[table]
+
+    def _source_table(self, name: str) -> SourceTable:
+        return SourceTable(self._snapshot, self._tables[name], self._where(name), name not in self._in_own_zone)
+
+    def _where(self, table: str) -> Any:
+        """It may end in a comment."""
+        where = self.hints[table].where
+        return sa.literal_column(f"({where}\n)") if where else sa.true()
+
+    def _is_left_out(self, table: str) -> bool:
+        patterns = self.config.settings.exclude_tables
+        return table in self._partitions or any(fnmatchcase(table.lower(), each.lower()) for each in patterns)
 
     def _share(self, engine: sa.Engine) -> sa.Engine:
         """dlt would connect anew for each table."""
@@ -258,14 +272,6 @@ class DatabaseReader(Reader):
                 f"sources.{self.config.name}.dlt_ops.resources.{entry}.exclude_columns: there is no column {name!r}; "
                 + suggest(name, [*known, *(c for table in self._tables.values() for c in table.c.keys())])  # noqa: SIM118
             )
-
-    def _require_own_table(self, name: str) -> None:
-        at = f"sources.{self.config.name}.dlt_ops.resources.{name}.deletes"
-        if not self._destination.target.adapter:
-            raise ConfigError(f"{at}: {self.config.destination} has no adapter, so its keys cannot be compared")
-        sharing = [other for other, tables in self._names.items() if other != name and self._names[name][0] in tables]
-        if sharing:
-            raise ConfigError(f"{at}: {sharing[0]!r} loads the same table, and its rows would pass for deleted")
 
 
 class _Loader(BaseTableLoader):

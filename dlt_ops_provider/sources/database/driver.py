@@ -22,13 +22,11 @@ Converter = Callable[[Any], Any]
 
 
 def read(connection: sa.Connection, query: Any, chunk_size: int, *, in_utc: bool) -> Iterator[dict[str, Any]]:
-    """Yield batches as dicts of columns. With `in_utc`, MySQL gives its timestamps in UTC, and not in its own zone."""
+    """Yield batches as dicts of columns. `in_utc` says that MySQL gives its timestamps in UTC, and not in its zone."""
     dialect, selected = connection.dialect.name, list(query.selected_columns)
     plans = [_plan(column, dialect, in_utc=in_utc) for column in selected]
-    if dialect in MYSQL:
-        connection.exec_driver_sql("SET time_zone = " + ("'+00:00'" if in_utc else "DEFAULT"))
     sent = query.with_only_columns(*(each.label(f"c{at}") for at, (each, _) in enumerate(plans)))
-    with connection.execution_options(yield_per=chunk_size).execute(sent) as result:
+    with connection.execute(sent.execution_options(yield_per=chunk_size)) as result:
         for page in result.partitions():
             columns = zip(selected, plans, zip(*page, strict=True), strict=True)
             yield {column.name: _column(values, convert) for column, (_, convert), values in columns}

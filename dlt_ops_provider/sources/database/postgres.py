@@ -12,25 +12,25 @@ import sqlalchemy as sa
 
 from dlt_ops_provider.sources.database.columns import Column, column_for
 
-_SESSION = (
+SESSION = (
     "SET LOCAL TIME ZONE 'UTC'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; "
-    "SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = hex; SET LOCAL client_encoding = 'UTF8'"
+    "SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = hex; SET LOCAL client_encoding = 'UTF8'; "
+    "SET LOCAL idle_in_transaction_session_timeout = 0"
 )
 _BLOCK, _ROWS_AT_A_LOOK = 6 << 20, 50
 _TYPES = {"bigint": pa.int64(), "double": pa.float64(), "date": pa.date32(), "time": pa.time64("us")}
 
 
 def read(connection: sa.Connection, query: Any, chunk_size: int) -> Iterator[dict[str, Any]]:
-    """Yield batches as dicts of columns."""
+    """Yield batches as dicts of columns. The connection has the settings of `SESSION`."""
     selected = list(query.selected_columns)
     kinds = [column_for(column.type, "postgresql") for column in selected]
     sent = [sa.func.to_json(c) if isinstance(k.stored, sa.ARRAY) else c for c, k in zip(selected, kinds, strict=True)]
-    connection.exec_driver_sql(_SESSION)
     if connection.dialect.driver == "psycopg":
         blocks = _copy(connection, query.with_only_columns(*sent))
     else:
         texts = (sa.case((sa.func.num_nulls(column) == 0, sa.func.concat(column))) for column in sent)
-        pages = connection.execution_options(yield_per=chunk_size).execute(query.with_only_columns(*texts)).partitions()
+        pages = connection.execute(query.with_only_columns(*texts).execution_options(yield_per=chunk_size)).partitions()
         blocks = ([pa.array(column, pa.string()) for column in zip(*page, strict=True)] for page in pages)
     for block in blocks:
         yield {column.name: _typed(text, kind) for column, kind, text in zip(selected, kinds, block, strict=True)}

@@ -41,6 +41,11 @@ def condition(column: Any, dialect: str, cursor: Incremental[Any], loaded: Seque
     return sa.or_(*wanted)
 
 
+def behind(column: Any, dialect: str, start: Any) -> Any:
+    """The condition for the rows that a rising cursor has passed."""
+    return sa.and_(column.is_not(None), _Bounds(column, dialect).up_to(start))
+
+
 class _Bounds:
     """A database compares text as text, by its own collation, where the cursor compares what the text means."""
 

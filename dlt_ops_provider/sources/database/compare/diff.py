@@ -1,0 +1,226 @@
+"""Finds the rows that differ among those read from both sides. They are kept in files, which DuckDB joins."""
+
+import json
+import pickle
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain, groupby
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dlt_ops_provider.project.scratch import scratch
+from dlt_ops_provider.rows.pipe.read import ColumnBatch
+from dlt_ops_provider.sources.database.snapshot import Columns
+from dlt_ops_provider.tables.types import ColumnType, Converted
+
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "memory_limit": "150MB",
+    "threads": 1,
+    "preserve_insertion_order": False,
+}
+_ROWS_AT_ONCE, _EXAMPLES = 50_000, 3
+_COUNTS = """
+SELECT {identity}, sum(s) AS source_rows, sum(c) AS copy_rows, sum(e) AS excused_rows,
+    sum(greatest(s - e - c, 0)) AS lacking, sum(greatest(c - s, 0)) AS surplus
+FROM (
+    SELECT {identity}, digest, sum(s) AS s, sum(1 - s) AS c, count_if(excused) AS e
+    FROM (
+        SELECT {identity}, hash(unfit, {values}) AS digest, 1 AS s, excused FROM source
+        UNION ALL SELECT {identity}, hash(false, {values}), 0, false FROM copy
+    ) GROUP BY ALL
+) GROUP BY ALL HAVING lacking + surplus > 0
+"""
+_WITH_KEY = """
+(copy_rows = 0 AND excused_rows = 0)::int AS missing,
+(source_rows * copy_rows > 0 AND excused_rows = 0 AND (surplus > 0 OR NOT {merges}))::int AS changed,
+(source_rows = 0)::int AS only_in_copy,
+true AS is_clear
+"""
+_WITHOUT_KEY = """
+lacking - least(lacking, surplus) AS missing,
+least(lacking, surplus) AS changed,
+surplus - least(lacking, surplus) AS only_in_copy,
+surplus <= lacking AS is_clear
+"""
+
+Kind = Literal["missing", "changed", "only_in_copy"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is compared of a table, by the source's names."""
+
+    types: Mapping[str, ColumnType]
+    key: Sequence[str]
+    identity: Sequence[str]
+    """The key; with the cursor, where each version is appended. Without a key: the cursor, or else all columns."""
+    cursor: str | None
+    merges: bool
+
+    def stored(self, name: str, values: Any) -> Converted:
+        """As the table stores them."""
+        if isinstance(values, list):
+            return self.types[name].of_values(values, set(map(type, values)) - {type(None)})
+        return self.types[name].of_array(values)
+
+
+class Example(NamedTuple):
+    kind: Kind
+    identity: dict[str, Any]
+    columns: list[str]
+    """Those that have changed."""
+
+
+class Diff:
+    """Rows that share an identity are matched by their values, and those that are left over differ."""
+
+    def __init__(self, layout: Layout, stack: ExitStack) -> None:
+        """Its files last as long as `stack`."""
+        self._layout, self._stack = layout, stack
+        self._names = {name: f"c{at}" for at, name in enumerate(layout.types)}
+        self._db: Any = None
+        self.source_rows = self.copy_rows = 0
+        self.counts: dict[Kind, int] = {"missing": 0, "changed": 0, "only_in_copy": 0}
+        self.repairable = self.cursor_went_back = 0
+
+    def match(
+        self, source: Iterable[Columns], copy: Iterable[Columns], excuse: Callable[[ColumnBatch], Collection[int]]
+    ) -> None:
+        """`excuse` picks the source's rows that the copy need not have.
+
+        The copy is read first, so that a load which lands meanwhile cannot put it ahead of the source.
+        """
+        import duckdb
+
+        self._folder = self._stack.enter_context(scratch())
+        self.copy_rows = self._write("copy", (self._converted(ColumnBatch(batch), 0, ()) for batch in copy))
+        self.source_rows = self._write("source", self._spooled(source, excuse))
+        self._db = self._stack.enter_context(duckdb.connect(config=_SETTINGS | {"temp_directory": str(self._folder)}))
+        for side in ("source", "copy"):
+            self._db.read_parquet(str(self._folder / side)).create_view(f"{side}_file")
+        self._find_differences()
+
+    def rows_to_repair(self) -> Iterator[ColumnBatch]:
+        """The source's rows of each identity that is missing or changed, as the source gave them."""
+        if not self.repairable:
+            return
+        query = f"SELECT n FROM source SEMI JOIN repairs ON {self._same('source', 'repairs')} WHERE NOT excused"
+        pages = self._db.sql(f"{query} ORDER BY n").to_arrow_reader(_ROWS_AT_ONCE)
+        numbers = chain.from_iterable(page["n"].to_pylist() for page in pages)
+        with (self._folder / "spool").open("rb") as spool:
+            for _, group in groupby(numbers, lambda number: number >> 32):
+                wanted = list(group)
+                spool.seek(self._offsets[wanted[0] >> 32])
+                yield ColumnBatch(pickle.load(spool)).take([number & 0xFFFFFFFF for number in wanted])  # type: ignore[misc]
+
+    def keys_only_in_copy(self) -> Iterator[Any]:
+        """As Arrow batches of the table's types."""
+        if self.counts["only_in_copy"]:
+            key = self._layout.key
+            query = f"SELECT DISTINCT {self._listed(key)} FROM differences WHERE only_in_copy > 0"
+            shape = pa.schema({self._names[name]: self._layout.types[name].arrow for name in key})
+            for batch in self._db.sql(query).to_arrow_reader(_ROWS_AT_ONCE):
+                yield batch.cast(shape).drop_null().columns
+
+    def examples(self) -> Iterator[Example]:
+        """The first few of each kind."""
+        identity, listed = self._layout.identity, self._listed(self._layout.identity)
+        for kind, count in self.counts.items():
+            if count:
+                first = f"(SELECT {listed} FROM differences WHERE {kind} > 0 ORDER BY ALL LIMIT {_EXAMPLES}) AS d"
+                differs = ", ".join(f"bool_or(s.{c} IS DISTINCT FROM t.{c})" for c in self._names.values())
+                found = self._db.sql(
+                    f"SELECT d.*, [{differs}] FROM {first} LEFT JOIN source AS s ON {self._same('s', 'd')} "
+                    f"LEFT JOIN copy AS t ON {self._same('t', 'd')} GROUP BY ALL ORDER BY ALL"
+                    if kind == "changed" and self._layout.key
+                    else f"SELECT d.*, [] FROM {first}"
+                )
+                for *values, flags in zip(*found.to_arrow_table().to_pydict().values(), strict=True):
+                    columns = [name for name, flag in zip(self._names, flags, strict=False) if flag]
+                    yield Example(kind, dict(zip(identity, values, strict=True)), columns)
+
+    def _find_differences(self) -> None:
+        layout, run = self._layout, self._db.execute
+        identity, cursor = self._listed(layout.identity), self._names.get(layout.cursor or "")
+        newest = ""
+        if layout.merges and cursor and layout.types[layout.cursor or ""].data_type != "text":
+            # A key that the user has named may have many versions in the source too.
+            newest = f"QUALIFY excused OR rank() OVER (PARTITION BY {identity} ORDER BY {cursor} DESC) = 1"
+        run(f"CREATE VIEW source AS FROM source_file {newest}; CREATE VIEW copy AS FROM copy_file")
+        counts = _COUNTS.format(identity=identity, values=self._listed(layout.types))
+        kinds = _WITH_KEY.format(merges=layout.merges) if layout.key else _WITHOUT_KEY
+        run(f"CREATE TABLE differences AS SELECT {identity}, copy_rows, {kinds} FROM ({counts})")
+        if layout.key and layout.identity != layout.key:  # the earlier versions of a row belong in the copy
+            has_key = f"EXISTS (FROM source WHERE {self._same('source', 'differences', layout.key)})"
+            run(f"DELETE FROM differences WHERE only_in_copy > 0 AND {has_key}")
+        # Rows are replaced by their identity, and a null would find none.
+        is_found = " AND ".join(f"{self._names[name]} IS NOT NULL" for name in layout.identity)
+        is_repairable = f"missing + changed > 0 AND is_clear AND (copy_rows = 0 OR {is_found})"
+        run(f"CREATE VIEW repairs AS FROM differences WHERE {is_repairable}")
+        sums = f"sum(missing), sum(changed), sum(only_in_copy), sum(missing + changed) FILTER ({is_repairable})"
+        *totals, self.repairable = (int(each or 0) for each in run(f"SELECT {sums} FROM differences").fetchall()[0])
+        self.counts = dict(zip(self.counts, totals, strict=True))
+        if self.counts["changed"] and cursor and layout.merges:
+            (self.cursor_went_back,) = run(
+                f"SELECT count(*) FROM repairs AS d JOIN source AS s ON {self._same('s', 'd')} "
+                f"JOIN copy AS t ON {self._same('t', 'd')} WHERE s.{cursor} < t.{cursor}"
+            ).fetchall()[0]
+
+    def _spooled(self, source: Iterable[Columns], excuse: Callable[[ColumnBatch], Collection[int]]) -> Iterator[Any]:
+        """Keeps each batch as it is too. A row's number `n` is that of its batch, and then its position in 32 bits."""
+        self._offsets: list[int] = []
+        with (self._folder / "spool").open("wb") as spool:
+            for number, columns in enumerate(source):
+                self._offsets.append(spool.tell())
+                pickle.dump(columns, spool)
+                batch = ColumnBatch(columns)
+                yield self._converted(batch, number << 32, excuse(batch))
+
+    def _converted(self, batch: ColumnBatch, first: int, excused: Collection[int]) -> Any:
+        flags = {"unfit": np.zeros(len(batch), bool), "excused": np.zeros(len(batch), bool)}
+        flags["excused"][list(excused)] = True
+        arrays = {}
+        for name, kind in self._layout.types.items():
+            converted = self._layout.stored(name, batch.columns[name])
+            flags["unfit"][list(converted.failures)] = True
+            arrays[self._names[name]] = _json_texts(converted.array) if kind.data_type == "json" else converted.array
+        return pa.table({"n": first + np.arange(len(batch)), **flags, **arrays})
+
+    def _write(self, side: str, tables: Iterable[Any]) -> int:
+        empty, rows = self._converted(ColumnBatch(dict.fromkeys(self._names, pa.nulls(0))), 0, ()), 0
+        with pq.ParquetWriter(self._folder / side, empty.schema, use_dictionary=False) as writer:
+            for table in tables:
+                writer.write_table(table)
+                rows += len(table)
+        return rows
+
+    def _listed(self, names: Iterable[str]) -> str:
+        return ", ".join(self._names[name] for name in names)
+
+    def _same(self, left: str, right: str, names: Sequence[str] = ()) -> str:
+        columns = (self._names[name] for name in names or self._layout.identity)
+        return " AND ".join(f"{left}.{column} IS NOT DISTINCT FROM {right}.{column}" for column in columns)
+
+
+def _json_texts(array: Any) -> Any:
+    """Each in one spelling. A destination may sort keys, and write 1e2 as 100."""
+    return pa.array([None if each is None else _json_text(each) for each in array.to_pylist()], pa.string())
+
+
+def _json_text(value: Any) -> str:
+    if isinstance(value, str):
+        value = json.loads(value, parse_float=_json_number, parse_int=_json_number)
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _json_number(text: str) -> dict[str, str]:
+    """Its digits without the zeros at their end, and its size."""
+    number = Decimal(text)
+    digits = "".join(map(str, number.as_tuple().digits)).rstrip("0")
+    return {"\0": f"{'-' if number < 0 else ''}{digits}e{number.adjusted()}" if digits else "0"}

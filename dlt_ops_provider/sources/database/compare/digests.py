@@ -1,0 +1,69 @@
+"""The SQL that sums a table by buckets of its keys, with each value as the text that all these engines give it.
+
+Sums only spare the reading of rows that are equal. Where two engines spell a value differently, its bucket differs,
+and its rows are read and found to be equal. So a spelling may be wrong, but must never hide a part of a value.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+DIALECTS = ("postgres", "duckdb", "mysql")
+_SEPARATOR = "'\x1f'"
+_MOST_ARGUMENTS = 90  # Postgres takes 100
+_NUMBER = {
+    "postgres": "('x' || substr(md5({}), 1, 15))::bit(60)::bigint",
+    "duckdb": "('0x' || substr(md5({}), 1, 15))::bigint",
+    "mysql": "CAST(conv(substr(md5({}), 1, 15), 16, 10) AS signed)",
+}
+_MYSQL_TIME = "trim(TRAILING '.' FROM trim(TRAILING '0' FROM date_format({}, '%Y-%m-%d %H:%i:%s.%f')))"
+_TEXT = {
+    "postgres": {"bool": "{}::int", "timestamptz": "{} AT TIME ZONE 'UTC'", "binary": "encode({}, 'hex')"},
+    "duckdb": {
+        "bool": "{}::int",
+        "timestamptz": "make_timestamp(epoch_us({}))",
+        "binary": "lower(hex({}))",
+        "double": r"regexp_replace({}::text, '\.0$', '')",
+    },
+    "mysql": {
+        "bigint": "{} + 0",
+        "double": "{} + 0e0",
+        "timestamp": _MYSQL_TIME,
+        "timestamptz": _MYSQL_TIME,
+        "binary": "lower(hex({}))",
+        **dict.fromkeys(("text", "json"), "convert({} USING utf8mb4)"),
+    },
+}
+
+
+class Value(NamedTuple):
+    """A column in SQL, and its dlt type, or `timestamptz`."""
+
+    sql: str
+    data_type: str
+
+
+def bucket(dialect: str, key: Sequence[Value], buckets: int) -> str:
+    if len(key) == 1 and key[0].data_type == "bigint":
+        return f"mod({key[0].sql}, {buckets})"
+    return f"mod({_number(dialect, key)}, {buckets})"
+
+
+def digest(dialect: str, row: Sequence[Value]) -> str:
+    return f"sum({_number(dialect, row)})"
+
+
+def _number(dialect: str, values: Sequence[Value]) -> str:
+    """`concat_ws` leaves out a null, so a value that can be empty says whether it is one."""
+    parts = []
+    for sql, data_type in values:
+        parts.append(_TEXT[dialect].get(data_type, "{}").format(sql))
+        if data_type in ("text", "binary"):
+            parts.append(f"CASE WHEN {sql} IS NULL THEN 'n' ELSE 'v' END")
+        parts.append(_SEPARATOR)
+    return _NUMBER[dialect].format(_joined(parts))
+
+
+def _joined(parts: Sequence[str]) -> str:
+    if len(parts) > _MOST_ARGUMENTS:
+        return _joined([_joined(parts[at : at + _MOST_ARGUMENTS]) for at in range(0, len(parts), _MOST_ARGUMENTS)])
+    return f"concat_ws('', {', '.join(parts)})"

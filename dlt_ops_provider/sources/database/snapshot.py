@@ -1,0 +1,66 @@
+"""The one connection through which a run reads a database, so that all of its tables show the same moment."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+
+from dlt_ops_provider.sources.database import driver, postgres
+from dlt_ops_provider.sources.database.columns import MYSQL
+
+Columns = dict[str, Any]
+"""A batch of rows. Each column is an Arrow array, or a list if it has an odd value."""
+
+
+class Snapshot:
+    """On Postgres and MySQL. Any other database is read as it is at each query, and so is one that is not `fixed`."""
+
+    def __init__(self, engine: sa.Engine, chunk_size: int, *, fixed: bool) -> None:
+        self.dialect, self.chunk_size = engine.dialect, chunk_size
+        self._engine, self._is_fixed = engine, fixed and engine.dialect.name in ("postgresql", *MYSQL)
+        self._connection: sa.Connection | None = None
+
+    def batches(self, query: Any, *, in_utc: bool = True) -> Iterator[Columns]:
+        """Run nothing else until they are read."""
+        with self._reading(in_utc=in_utc) as connection:
+            if self.dialect.name == "postgresql":
+                yield from postgres.read(connection, query, self.chunk_size)
+            else:
+                yield from driver.read(connection, query, self.chunk_size, in_utc=in_utc)
+
+    def rows(self, query: Any, *, in_utc: bool = True) -> Sequence[Any]:
+        """A small result, as the driver gives it."""
+        with self._reading(in_utc=in_utc) as connection:
+            return connection.execute(query).all()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.invalidate()  # it may be in the middle of a result
+            self._connection.close()
+        self._engine.dispose()
+
+    @contextmanager
+    def _reading(self, *, in_utc: bool) -> Iterator[sa.Connection]:
+        connection = self._connection = self._connection or self._connect()
+        if self.dialect.name in MYSQL:
+            connection.exec_driver_sql("SET time_zone = " + ("'+00:00'" if in_utc else "DEFAULT"))
+        try:
+            yield connection
+        finally:
+            if self.dialect.name == "postgresql" and not connection.invalidated:
+                # This outlives a failed query, and frees the table's lock, for which a migration may be waiting.
+                connection.exec_driver_sql("ROLLBACK TO SAVEPOINT dlt_ops")
+            elif not self._is_fixed and not connection.invalidated:
+                connection.rollback()
+
+    def _connect(self) -> sa.Connection:
+        connection = self._engine.connect()
+        if self.dialect.name == "postgresql":
+            level = "REPEATABLE READ" if self._is_fixed else "READ COMMITTED"
+            connection.exec_driver_sql(f"SET TRANSACTION ISOLATION LEVEL {level}, READ ONLY")
+            connection.exec_driver_sql(f"{postgres.SESSION}; SAVEPOINT dlt_ops")
+        elif self._is_fixed:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            connection.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+        return connection
