@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database.compare.diff import Diff, Layout
 from dlt_ops_provider.sources.database.compare.digests import DIALECTS
-from dlt_ops_provider.sources.database.compare.sides import CopiedTable, KeyRange, SourceTable
+from dlt_ops_provider.sources.database.compare.sides import Buckets, CopiedTable, KeyRange, SourceTable
 from dlt_ops_provider.sources.database.query import raw
 
 _BUCKETS_OF_A_RANGE, _BUCKETS_OF_A_TABLE = 2039, 32749
@@ -97,18 +97,19 @@ class Comparer:
         source, copy, names, diff = self.source, self.copy, list(layout.types), Diff(layout, self.stack)
         theirs, ours, equal = within.conditions(source), within.conditions(copy), 0
         if source.dialect in DIALECTS and copy.dialect in DIALECTS and all(map(copy.data_type, names)):
-            buckets = _BUCKETS_OF_A_TABLE if within.is_whole else _BUCKETS_OF_A_RANGE
+            number = _BUCKETS_OF_A_TABLE if within.is_whole else _BUCKETS_OF_A_RANGE
+            buckets = Buckets(self._key, number, source.hashes_rows and copy.hashes_rows)
             with ThreadPoolExecutor(1) as pool:
-                summing = pool.submit(source.sums, names, self._key, buckets, within)
-                copied, original = copy.sums(names, self._key, buckets, within), summing.result()
+                summing = pool.submit(source.sums, names, buckets, within)
+                copied, original = copy.sums(names, buckets, within), summing.result()
             differing = {bucket for bucket, _ in copied.items() ^ original.items()}
             equal = sum(count for bucket, (count, _) in original.items() if bucket not in differing)
             if not differing:
                 diff.source_rows = diff.copy_rows = equal
                 return diff
             if equal:
-                theirs.append(source.in_buckets(self._key, buckets, differing))
-                ours.append(copy.in_buckets(self._key, buckets, differing))
+                theirs.append(source.in_buckets(buckets, differing))
+                ours.append(copy.in_buckets(buckets, differing))
         diff.match(source.read(source.select(read, *theirs)), copy.read(names, *ours), excuse)
         diff.source_rows += equal
         diff.copy_rows += equal

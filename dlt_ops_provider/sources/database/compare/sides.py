@@ -28,6 +28,17 @@ Sums = dict[int | None, tuple[int, int]]
 """By bucket, the count and the digest of its rows."""
 
 
+class Buckets(NamedTuple):
+    """How rows are shared out by their keys, to be summed."""
+
+    key: Sequence[str]
+    number: int
+    is_native: bool
+
+    def dialect_of(self, side: "SourceTable | CopiedTable") -> str:
+        return digests.NATIVE if self.is_native else side.dialect
+
+
 class KeyRange(NamedTuple):
     """The rows whose values in `columns` come after `low` and not after `high`. Text is in the order of its bytes."""
 
@@ -67,6 +78,10 @@ class SourceTable:
         return {"postgresql": "postgres", "mariadb": "mysql"}.get(name := self.snapshot.dialect.name, name)
 
     @property
+    def hashes_rows(self) -> bool:
+        return self.dialect == "postgres" and (self.snapshot.dialect.server_version_info or ()) >= (14,)
+
+    @property
     def names(self) -> list[str]:
         return self.table.c.keys()
 
@@ -79,15 +94,15 @@ class SourceTable:
     def read(self, query: Any) -> Iterator[Columns]:
         return self.snapshot.batches(query, in_utc=self.in_utc)
 
-    def sums(self, names: Sequence[str], key: Sequence[str], buckets: int, within: KeyRange) -> Sums:
-        bucket: Any = sa.literal_column(self._bucket(key, buckets))
-        digest: Any = sa.literal_column(digests.digest(self.dialect, list(map(self._as_value, names))))
+    def sums(self, names: Sequence[str], buckets: Buckets, within: KeyRange) -> Sums:
+        bucket: Any = sa.literal_column(self._bucket(buckets))
+        digest: Any = sa.literal_column(digests.digest(buckets.dialect_of(self), list(map(self._as_value, names))))
         query = sa.select(bucket, sa.func.count(), digest).select_from(self.table)
         query = query.where(self.where, *within.conditions(self)).group_by(sa.literal_column("1"))
         return _sums(self.snapshot.rows(query, in_utc=self.in_utc))
 
-    def in_buckets(self, key: Sequence[str], buckets: int, wanted: Collection[int | None]) -> Any:
-        return sa.literal_column(_is_among(self._bucket(key, buckets), wanted))
+    def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Any:
+        return sa.literal_column(_is_among(self._bucket(buckets), wanted))
 
     def ordered(self, name: str) -> Any:
         column, dialect = self.table.c[name], self.snapshot.dialect.name
@@ -105,19 +120,23 @@ class SourceTable:
     def value(self, value: Any) -> Any:
         return sa.literal(value, sa.types.NullType())
 
-    def _bucket(self, key: Sequence[str], buckets: int) -> str:
-        return digests.bucket(self.dialect, list(map(self._as_value, key)), buckets)
+    def _bucket(self, buckets: Buckets) -> str:
+        return digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
 
     def _quoted(self, name: str) -> str:
         """SQLAlchemy doubles a percent sign here, and again in a literal column."""
         return self.snapshot.dialect.identifier_preparer.quote_identifier(name).replace("%%", "%")
 
     def _as_value(self, name: str) -> Value:
-        kind = column_for(self.table.c[name].type, self.snapshot.dialect.name)
+        declared, sql = self.table.c[name].type, self._quoted(name)
+        kind = column_for(declared, self.snapshot.dialect.name)
         if isinstance(kind.stored, sa.ARRAY):
-            return Value(f"to_jsonb({self._quoted(name)})", "json")
-        has_zone = kind.data_type == "timestamp" and kind.stored.timezone
-        return Value(self._quoted(name), "timestamptz" if has_zone else kind.data_type)
+            return Value(sql, "array")
+        if self.dialect == "postgres" and isinstance(declared, sa.REAL):
+            sql = f"{sql}::text::float8"
+        elif self.dialect == "postgres" and kind.data_type == "text" and type(declared) not in (sa.TEXT, sa.VARCHAR):
+            sql = f"(CASE WHEN num_nulls({sql}) = 0 THEN concat({sql}) END)"
+        return Value(sql, "timestamptz" if kind.data_type == "timestamp" and kind.stored.timezone else kind.data_type)
 
 
 @dataclass
@@ -132,6 +151,11 @@ class CopiedTable:
     @property
     def dialect(self) -> str:
         return str(self.adapter.client.capabilities.sqlglot_dialect)
+
+    @property
+    def hashes_rows(self) -> bool:
+        connection = self.adapter.client.sql_client.native_connection
+        return self.dialect == "postgres" and getattr(connection, "server_version", 0) >= 140000
 
     def stored_name(self, name: str) -> str:
         return self.schema.names.of((name,))
@@ -152,15 +176,19 @@ class CopiedTable:
                 found = dict(zip(present, batch, strict=True))
                 yield {name: found.get(name, pa.nulls(len(batch[0]))) for name in names}
 
-    def sums(self, names: Sequence[str], key: Sequence[str], buckets: int, within: KeyRange) -> Sums:
-        bucket = digests.bucket(self.dialect, list(map(self._as_value, key)), buckets)
-        digest = digests.digest(self.dialect, list(map(self._as_value, names)))
+    def sums(self, names: Sequence[str], buckets: Buckets, within: KeyRange) -> Sums:
+        bucket = digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
+        digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
         query = self._select([verbatim(bucket), count_rows(), verbatim(digest)], *within.conditions(self))
         with _as_destinations():
             return _sums(self.adapter.run(query.group_by(exp.Literal.number(1))))
 
-    def in_buckets(self, key: Sequence[str], buckets: int, wanted: Collection[int | None]) -> Node:
-        return verbatim(_is_among(digests.bucket(self.dialect, list(map(self._as_value, key)), buckets), wanted))
+    def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Node:
+        return verbatim(
+            _is_among(
+                digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number), wanted
+            )
+        )
 
     def ordered(self, name: str) -> Node:
         column = self.adapter.sql.column(self.stored_name(name), "t")
