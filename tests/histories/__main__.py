@@ -19,6 +19,7 @@ from dlt_ops_provider.testing.histories.explore import explore
 from dlt_ops_provider.testing.histories.machine import CodeHistory
 from tests.harness.destinations import NAMES, warehouse_named
 from tests.histories.database import DatabaseHistory
+from tests.histories.drift import DriftHistory
 from tests.histories.files import FileHistory
 
 
@@ -27,10 +28,11 @@ class AdoptedHistory(CodeHistory):
 
 
 SOURCES = {
-    "mix": [CodeHistory, DatabaseHistory, CodeHistory, FileHistory],
+    "mix": [CodeHistory, DatabaseHistory, CodeHistory, FileHistory, DriftHistory],
     "code": [CodeHistory],
     "adopted": [AdoptedHistory],
     "database": [DatabaseHistory],
+    "drift": [DriftHistory],
     "files": [FileHistory],
 }
 
@@ -48,7 +50,7 @@ def main():
     tally, kinds = Counter(), SOURCES[options.source]
     with tempfile.TemporaryDirectory() as folder, warehouse_named(options.destination, Path(folder)) as warehouse:
         if warehouse.hints:  # such as a lake's format, which only code can give
-            if options.source in ("database", "files"):
+            if options.source in ("database", "drift", "files"):
                 parser.error(f"--source {options.source} needs a database as its destination")
             kinds = kinds[:1]
         for seed in range(options.seed, options.seed + options.histories):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from dlt_ops_provider.testing.histories.explore import History
 from dlt_ops_provider.testing.histories.machine import FLAWS
-from dlt_ops_provider.testing.histories.model import Counts, Outcome, Setup, Tables, Upstream
+from dlt_ops_provider.testing.histories.model import FIRST, Arrived, Counts, Outcome, Setup, Tables, Upstream
 
 CONFIG = """
 resources.orders = {{ {hints} }}
@@ -23,7 +23,7 @@ class Replica(Tables):
 
 
 class DatabaseHistory(History):
-    """Its model is that of a source in Python, and adds what `deletes` and a mirror do."""
+    """Its model is that of a source in Python, and adds what repairs, `deletes` and a mirror do."""
 
     def begin(self):
         self.deletes = self.random.choice(["remove", "remove", "mark", "mark", None, None])
@@ -63,17 +63,22 @@ class DatabaseHistory(History):
         return {"rows": sorted(rows), "quarantine": self.model.rejected_rows()}
 
     def _edit(self):
-        """A deleted key can come back, and a row can be committed late, behind the cursor."""
+        """A deleted key can come back, a row can be committed late, and one can change without its cursor value."""
         upstream, choice = self.upstream, self.random.choice
         if self.chance(0.5):
             self.setup = replace(self.setup, worst=choice([0, 0, 1, 2]))
         for _ in range(self.random.randint(0, 3)):
             upstream.today += self.chance(0.5)
-            kind, row_id = choice(["insert", "update", "update", "delete", "delete"]), choice(list(upstream.rows))
+            kind, row_id = (
+                choice(["insert", "update", "update", "silent", "delete", "delete"]),
+                choice(list(upstream.rows)),
+            )
             if kind == "insert":
                 upstream.put(len(upstream.rows), flaw=choice(FLAWS), day=upstream.today - choice([0, 0, 0, 2]))
             elif kind == "update":
                 upstream.put(row_id, flaw=choice(FLAWS))
+            elif kind == "silent":
+                upstream.put(row_id, flaw=choice(FLAWS), day=upstream.rows[row_id].day)
             else:
                 upstream.put(row_id, gone=True)
 
@@ -82,24 +87,37 @@ class DatabaseHistory(History):
         self._write(offered)
         self.log += [f"run {run}: {kind}, deletes {self.deletes}, {setup}", f"    {offered}"]
         package = self.model.extract(setup, kind, run, offered, feeds=False)
-        outcome = self.model.load(package)
-        if kind == "run" and self.deletes:
-            outcome = self._with_deletes(outcome, {row.id for row in offered})
-        elif kind == "run" and setup.mode == "replace" and self._mirrors_already(package):
+        if kind == "run" and package.cursor.last != FIRST:
+            self._add_repairs(package, offered)
+        outcome, keys = self.model.load(package), {row.id for row in offered}
+        if package.replaces and kind != "replay" and package.rejected:
+            outcome = self._with_deletes(outcome, keys, "remove")
+        elif kind == "run" and self.deletes:
+            outcome = self._with_deletes(outcome, keys, self.deletes)
+        if kind == "run" and setup.mode == "replace" and self._mirrors_already(package, outcome):
             extracted, loaded, rejected, _ = outcome.counts
             outcome = Outcome(replace(outcome.after, rows=self.model.rows), Counts(extracted, 0, rejected, loaded))
         self.run_stages(run, outcome, **({} if kind == "run" else {"trigger": kind}))
 
-    def _mirrors_already(self, package):
-        return not package.error and sorted(package.versions) == sorted(row.version for row in self.model.rows)
+    def _add_repairs(self, package, offered):
+        """The rows that the cursor has passed, and that neither the table nor the quarantine has."""
+        known = package.passed + package.rejected + [each.row for each in self.model.open_rows(self.setup)]
+        known = {row.version for row in known + self.model.rows}
+        for place, row in enumerate(offered, len(offered)):
+            if row not in known:
+                rows = package.rejected if self.model.refuses(self.setup, row) else package.passed
+                rows.append(Arrived(row, package.run, place, "run"))
 
-    def _with_deletes(self, outcome, keys):
+    def _mirrors_already(self, package, outcome):
+        return not outcome.error and sorted(package.versions) == sorted(row.version for row in self.model.rows)
+
+    def _with_deletes(self, outcome, keys, action):
         present = {row.version.id for row in self.model.rows if row not in self.model.marked}
         if present and not present & keys:  # the source looks emptied
             return Outcome(self.model, error="AssertionFailedError")
         after = outcome.after
         gone = {row for row in after.rows if row.version.id not in keys}
-        if self.deletes == "mark":
+        if action == "mark":
             after.marked = gone
         else:
             after.rows = [row for row in after.rows if row not in gone]

@@ -6,6 +6,7 @@ import pytest
 
 from dlt_ops_provider.testing.histories.explore import explore
 from tests.histories.database import DatabaseHistory
+from tests.histories.drift import DriftHistory
 from tests.histories.files import FileHistory
 
 STEPS = 5
@@ -20,7 +21,7 @@ def test_a_few_histories(duckdb_warehouse, kind, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [DatabaseHistory, FileHistory], ids=["database", "files"])
+@pytest.mark.parametrize("kind", [DatabaseHistory, DriftHistory, FileHistory], ids=["database", "drift", "files"])
 def test_more_histories(duckdb_warehouse, kind):
     for seed in range(100, 103):
         explore(kind, duckdb_warehouse, seed, STEPS, Counter())
