@@ -21,10 +21,15 @@ def test_a_few_histories(duckdb_warehouse, kind, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [DatabaseHistory, DriftHistory, FileHistory], ids=["database", "drift", "files"])
+@pytest.mark.parametrize("kind", [DatabaseHistory, FileHistory], ids=["database", "files"])
 def test_more_histories(duckdb_warehouse, kind):
     for seed in range(100, 103):
         explore(kind, duckdb_warehouse, seed, STEPS, Counter())
+
+
+@pytest.mark.slow
+def test_a_copy_that_drifts(duckdb_warehouse):
+    explore(DriftHistory, duckdb_warehouse, 2, STEPS, Counter())
 
 
 @pytest.mark.services

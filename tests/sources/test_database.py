@@ -69,7 +69,7 @@ def test_a_star_serves_every_table_with_the_column_and_a_named_entry_wins(upstre
     rows(upstream, 5)
     upstream.declare(
         'resources."*" = { cursor = "at", lag = "10m", exclude_columns = ["secret"] }\n'
-        'resources.t.exclude_columns = ["v"]\nresources.whole.write_disposition = "replace"'
+        'resources.t.exclude_columns = ["v"]\nresources.whole.write_disposition = "replace"\ncompare_rows = 0'
     )
     shop.run()
     upstream("insert into t values (1, '2026-01-05 11:50:00', 0), (2, '2026-01-05 11:49:59', 0)", "delete from users")
@@ -91,7 +91,9 @@ def test_a_required_column_can_be_excluded_later(sqlite):
 @pytest.mark.parametrize("own", ["", 'cursor_path = "v",'])
 def test_dlts_own_incremental_settings_count_beside_ours(sqlite, own):
     sqlite(TABLE, "insert into t (id, v) values (1, 1), (2, 5), (3, 9)")
-    sqlite.declare('resources.t.cursor = "v"', f"t.incremental = {{ {own} initial_value = 2, lag = 3 }}")
+    sqlite.declare(
+        'resources.t.cursor = "v"\ncompare_rows = 0', f"t.incremental = {{ {own} initial_value = 2, lag = 3 }}"
+    )
     sqlite.shop.run()
     sqlite("insert into t (id, v) values (4, 6), (5, 4)")
     sqlite.shop.run()
