@@ -244,7 +244,7 @@ class Ledger:
 
     def compared_at(self) -> dict[str, datetime]:
         """By resource, when its table was last compared whole."""
-        if not self._columns(CHECKS):
+        if not self.adapter.own_columns(CHECKS):
             return {}
         sql, resource = self.adapter.sql, self.adapter.sql.own("resource_name")
         is_whole = sql.equal({"source_section": self.source, "check_name": COMPARE})
