@@ -9,7 +9,7 @@ export SNOWFLAKE_DISABLE_PLATFORM_DETECTION := true
 # Installs skip compiling, which is half of their time, so the modules in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo airflow up down test lint dags-test test-services test-install chaos bench format clean
+.PHONY: install demo airflow up down test lint dags-test tools test-services test-install chaos bench format clean
 
 install: .venv/.installed
 
@@ -37,13 +37,17 @@ dags-test: install
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[services]"
 	touch $@
 
-test-services: .venv/.services
+# These have environments of their own.
+tools:
 	scripts/install_servers.sh
 	scripts/install_bigquery_emulator.sh
 	scripts/install_snowflake_emulator.sh
 	scripts/install_datacontract_cli.sh
+
+# A third worker, as these tests often wait for a server.
+test-services: .venv/.services tools
 	scripts/install_providers.sh
-	$(BIN)/pytest -m "services or slow" -n 2 --dist loadgroup --durations 5
+	$(BIN)/pytest -m "services or slow" -n 3 --dist loadgroup --durations 5
 
 test-install: install
 	$(BIN)/pytest -m install

@@ -49,6 +49,7 @@ def main():
     logging.disable()
     tally, kinds = Counter(), SOURCES[options.source]
     with tempfile.TemporaryDirectory() as folder, warehouse_named(options.destination, Path(folder)) as warehouse:
+        os.environ["XDG_STATE_HOME"] = folder
         if warehouse.hints:  # such as a lake's format, which only code can give
             if options.source in ("database", "drift", "files"):
                 parser.error(f"--source {options.source} needs a database as its destination")
