@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
-from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.airflow import CLEAR_FROM_EXTRACT, assets, metrics, trigger
+from dlt_ops_provider.airflow.logs import redacting_logs
 from dlt_ops_provider.errors import (
     AssertionFailedError,
     ConfigError,
@@ -21,7 +21,7 @@ from dlt_ops_provider.errors import (
     IsolatedError,
     SourceError,
 )
-from dlt_ops_provider.project import Project, redaction
+from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.checkout import stable_path
 from dlt_ops_provider.project.digest import digest_of
 from dlt_ops_provider.stages.record import Failure, Run
@@ -61,7 +61,7 @@ class DltStageOperator(BaseOperator):
         run = self.incoming(context)
         try:
             run = self.refine(context, run)
-            with redaction.masking_output():
+            with redacting_logs():
                 run = self._run_stage(context, run)
         except BaseException as error:
             self._hand_on(context, failed(run, self.stage, error))
@@ -93,7 +93,6 @@ class DltStageOperator(BaseOperator):
         from dlt_ops_provider.airflow.host import AirflowHost
         from dlt_ops_provider.sources.context import SourceContext
 
-        redaction.share_with(mask_secret)
         return SourceContext(self.load_project(), self.source, AirflowHost(context))
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
@@ -347,7 +346,7 @@ class DltLedgerOperator(DltStageOperator):
         if is_skipped and not run.destination:
             raise AirflowSkipException("the run never began")
         try:
-            with redaction.masking_output():
+            with redacting_logs():
                 run = self._run_stage(context, run)
         except (Exception, AirflowTaskTimeout) as error:
             if max(task_instance.try_number, 1) <= (task_instance.max_tries or 0):

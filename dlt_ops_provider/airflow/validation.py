@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
-from airflow.sdk.log import mask_secret
 
+from dlt_ops_provider.airflow.logs import redacting_logs
 from dlt_ops_provider.errors import ConfigError, DestinationError
-from dlt_ops_provider.project import Project, redaction
+from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.checkout import stable_path
 
 
@@ -32,9 +32,9 @@ class DltValidateOperator(BaseOperator):
     def execute(self, context: Context) -> None:
         from dlt_ops_provider.rules.engine import validate
 
-        redaction.share_with(mask_secret)
         try:
-            report = validate(Project.load(self.root, self.profile), strict=self.strict, use_connections=True)
+            with redacting_logs():
+                report = validate(Project.load(self.root, self.profile), strict=self.strict, use_connections=True)
         except ConfigError as error:
             raise AirflowFailException(f"ConfigError: {error}") from None
         level = logging.ERROR if report.errors else logging.WARNING if report.warnings else logging.INFO
@@ -72,11 +72,11 @@ class DltReconcileOperator(BaseOperator):
         from dlt_ops_provider.airflow.host import AirflowHost
         from dlt_ops_provider.operations.reconcile import reconcile_all
 
-        redaction.share_with(mask_secret)
         project, host = Project.load(self.root, self.profile), AirflowHost(context)
-        drifts, errors = reconcile_all(
-            project, self.source, host, include_removal=self.include_removal, dry_run=self.skip_alerts
-        )
+        with redacting_logs():
+            drifts, errors = reconcile_all(
+                project, self.source, host, include_removal=self.include_removal, dry_run=self.skip_alerts
+            )
         self.log.info("\n".join(map(str, drifts)) or "No drift")
         if errors:
             raise DestinationError("\n".join(f"{source}: {error}" for source, error in errors.items()))

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -60,7 +61,7 @@ def send(
             continue
         for alert in alerts(options.include_values):
             try:
-                sink.send(alert)
+                sink.send(replace(alert, title=redact(alert.title), body=redact(alert.body)))
             except (Exception, SystemExit) as error:
                 log.error("Alert sink %r failed: %s: %s", name, type(error).__name__, redact(str(error)))
 

@@ -12,7 +12,8 @@ from dlt_ops_provider.checks.plan import Assertion
 from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, Load, RowCheck, SchemaCheck, Skipped
-from dlt_ops_provider.checks.violations import MismatchesByRow, Quote, SchemaMismatch, SchemaReport, Violation
+from dlt_ops_provider.checks.violations import NEW, MismatchesByRow, Quote, SchemaMismatch, SchemaReport, Violation
+from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.tables.changes import Change, Kind
 from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.values import Cause
@@ -114,6 +115,8 @@ class Engine:
         `duplicates` has the rows that an earlier run rejected as duplicates, each with its check's key.
         """
         batch = verdict.batch
+        if self.sensitive:
+            self._hide_new_fields(verdict.mismatches)
         self._unseen = {column for column in self._unseen if not batch.has(column)}
         for tally, checked, failed in verdict.found:
             tally.checked += checked
@@ -165,9 +168,14 @@ class Engine:
                 finding.rows_checked, finding.rows_failed = load.rows, None
                 finding.violations = [Violation((str(said),))] if said else []
                 finding.skipped = isinstance(said, Skipped)
+                if said and not finding.skipped and any(map(self.sensitive.hides, check.columns)):
+                    quoting = Violation((Quote.words(said),), assertion.name, check.columns)
+                    finding.violations = [quoting.masked(self.sensitive)]
                 finding.advice = check.advice if said and not finding.skipped else None
             elif tally is self._schema and tally.failed:
-                finding.columns = tuple(dict.fromkeys(map(self.sensitive.shorten, self._report.columns)))
+                finding.columns = tuple(
+                    dict.fromkeys(redact(self.sensitive.shorten(each)) for each in self._report.columns)
+                )
                 finding.advice = self._report.advice
                 finding.violations = [each.masked(self.sensitive) for each in self._report.violations]
             elif assertion is _UNDECLARED_SCHEMA:
@@ -179,16 +187,28 @@ class Engine:
 
     def waiting(self, join: Callable[[Change, Change], Change]) -> Iterator[Finding]:
         """The changes that would have let rows load, one for each column."""
-        found: dict[tuple[str, bool], tuple[Change, int, Quote | None]] = {}
+        found: dict[tuple[str, bool], tuple[Change, int, SchemaMismatch]] = {}
         for key, mismatch in self._report.first_of_change.items():
             assert mismatch.change
             column = mismatch.change.label, mismatch.change.kind == Kind.NULLABLE
-            change, rows, sample = found.get(column, (mismatch.change, 0, mismatch.quote))
-            found[column] = join(change, mismatch.change), rows + self._report.changes[key], sample
-        for change, rows, sample in found.values():
+            change, rows, first = found.get(column, (mismatch.change, 0, mismatch))
+            found[column] = join(change, mismatch.change), rows + self._report.changes[key], first
+        for change, rows, first in found.values():
             # The name of a new field inside a sensitive one can be a value itself.
-            if change.kind != Kind.NEW_COLUMN or self.sensitive.shorten(change.label) == change.label:
-                yield change_finding(self.resource, change, rows, sample, self.sensitive, is_applied=False)
+            if change.kind != Kind.NEW_COLUMN or self.sensitive.shorten(first.path) == first.path:
+                yield change_finding(
+                    self.resource, change, first.path, rows, first.quote, self.sensitive, is_applied=False
+                )
+
+    def _hide_new_fields(self, mismatches: MismatchesByRow) -> None:
+        """A new field may be a sensitive one under another name. Inside a sensitive one, its rival is a value too."""
+        self.sensitive = self.sensitive.with_renames(
+            each.path for found in mismatches.values() for each in found if each.problem == NEW
+        )
+        for found in mismatches.values():
+            for at, each in enumerate(found):
+                if each.cause == Cause.NEW_COLUMN and self.sensitive.covers(each.path):
+                    found[at] = each._replace(problem=NEW)
 
     def _count(self, tally: _Tally, position: int, found: Sequence[Violation | str], verdict: Verdict) -> None:
         assertion = tally.assertion

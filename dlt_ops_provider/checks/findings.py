@@ -80,9 +80,11 @@ class Finding(BaseModel):
 
 
 def change_finding(
-    resource: str, change: Change, rows: int, sample: Quote | None, sensitive: Sensitive, *, is_applied: bool
+    resource: str, change: Change, path: str, rows: int, sample: Quote | None, sensitive: Sensitive, *, is_applied: bool
 ) -> Finding:
-    label = sensitive.shorten(change.label)
+    """`path` leads from a top-level row to the field that needs the change."""
+    short = sensitive.shorten(path)
+    label = sensitive.shorten(change.label) if short == path else f"{resource}.{short}"
     parts: tuple[str | Quote, ...] = (f"{label}: {change.what}; {rows:,} row(s)",)
     if sample:
         parts += (", such as ", sample)

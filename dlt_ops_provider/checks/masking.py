@@ -28,7 +28,7 @@ class Mask:
         """A quarantined row's values, masked."""
         row = _parsed(stored.shown_json)
         return (
-            dict(self._sensitive.with_aliases(stored.declarations.aliases).mask(row))
+            dict(self._in_row(stored).mask(row))
             if row is not None
             else {"row": (self._sensitive and MASK) or stored.shown_json}
         )
@@ -36,17 +36,25 @@ class Mask:
     def reason(self, stored: QuarantinedRow) -> str:
         """A quarantined row's violations."""
         if stored.violations:
-            return _words(stored.violations, self._sensitive.with_aliases(stored.declarations.aliases))
+            return _words(stored.violations, self._in_row(stored))
         row = _parsed(stored.row_json)
         is_safe = not self._sensitive or (row is not None and self._sensitive.mask(row) == row)
         return redact(stored.violation) if is_safe else HIDDEN
 
     def violation(self, check: CheckRow) -> str | None:
         """A check's first violation."""
+        if check.stage != "verify" and check.rows_failed is None and check.outcome in ("fail", "warn"):
+            columns = check.column_names.split(",") if check.column_names else []
+            if any(map(self._sensitive.hides, columns)):  # a check on the whole load, such as max_age
+                return f"{', '.join(columns)}={MASK} fails {check.check_name}"
         if check.violations:
             return _words(check.violations, self._sensitive)
         may_quote = check.violation and (check.rows_failed or check.stage == "verify")
         return HIDDEN if may_quote and self._sensitive else check.violation
+
+    def columns(self, check: CheckRow) -> str:
+        """The columns that a check is about."""
+        return ", ".join(dict.fromkeys(map(self._sensitive.shorten, (check.column_names or "").split(","))))
 
     def failing_rows(self, check: CheckRow) -> list[str]:
         """A check's first failing rows, each named by its key or its first values."""
@@ -82,6 +90,10 @@ class Mask:
         if issubclass(kind, errors.AssertionFailedError):
             return f"{name}: see the run's checks"
         return f"{name}: {HIDDEN}" if kind.quotes_rows else summary
+
+    def _in_row(self, stored: QuarantinedRow) -> Sensitive:
+        declared = stored.declarations
+        return self._sensitive.with_aliases(declared.aliases).with_renames(declared.renames)
 
 
 def _words(violations: str, sensitive: Sensitive) -> str:

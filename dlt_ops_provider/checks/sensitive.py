@@ -14,8 +14,11 @@ from dlt_ops_provider.tables.own import LINE_TEXT
 class Sensitive:
     """A name covers that field at any depth, and everything inside it. Names match as dlt normalizes them."""
 
-    def __init__(self, columns: Iterable[str] = (), *, everything: bool = False) -> None:
+    def __init__(self, columns: Iterable[str] = (), *, everything: bool = False, renames: Iterable[str] = ()) -> None:
         self._paths = ["."] if everything else [_path(column) for column in columns]
+        self.renames = sorted(set(renames))
+        """Paths from the top of a row, of fields that may be a sensitive one under a new name."""
+        self._renames = tuple(map(_path, self.renames)) if self._paths else ()
 
     @classmethod
     def of(cls, project: Project, source: Source) -> "Sensitive":
@@ -33,7 +36,7 @@ class Sensitive:
     def hides(self, column: str) -> bool:
         """Whether its value must not be quoted. A value in place of a sensitive field's object may be one."""
         above = (path[: at + 1] for path in self._paths for at in range(1, len(path)) if path[at] == ".")
-        return self.covers(column) or _path(column).endswith(tuple(above))
+        return self.covers(column) or _path(column).endswith(tuple(above)) or _path(column).startswith(self._renames)
 
     def shorten(self, column: str) -> str:
         """A column's name without the keys that lie inside a sensitive field, which can be values themselves."""
@@ -46,7 +49,14 @@ class Sensitive:
         for alias in aliases:
             names = [_path(name) for name in alias]
             paths |= {path.replace(one, other) for path in paths for one in names for other in names}
-        return Sensitive(paths - {"."}, everything="." in paths)
+        return Sensitive(paths - {"."}, everything="." in paths, renames=self.renames)
+
+    def with_renames(self, fields: Iterable[str]) -> "Sensitive":
+        """Also hide the values of these fields. Their names still show, so that someone can mark them."""
+        renames = {*self.renames, *(field for field in set(fields) if not self.covers(field))}
+        if len(renames) == len(self.renames):
+            return self
+        return Sensitive(set(self._paths) - {"."}, everything="." in self._paths, renames=renames)
 
     def mask(self, value: Any, column: str = "") -> Any:
         """A row, or the value of `column`, with the sensitive parts replaced."""
@@ -55,10 +65,11 @@ class Sensitive:
         if column and self.covers(column):
             return MASK
         if isinstance(value, dict):
-            return {key: self.mask(item, f"{column}.{key}") for key, item in value.items()}
+            paths = ((f"{column}.{key}", item) for key, item in value.items())
+            return {self.shorten(path)[len(column) + 1 :]: self.mask(item, path) for path, item in paths}
         if isinstance(value, list):
             return [self.mask(item, column) for item in value]
-        if isinstance(value, str) and "{" in value:
+        if isinstance(value, str) and "{" in value and not _path(column).startswith(self._renames):
             return self._mask_json(value, column)
         return MASK if column and value is not None and self.hides(column) else value
 

@@ -82,9 +82,9 @@ class Violation(NamedTuple):
         """Without the values that must not be shown."""
         if not sensitive:
             return self
-        if self.cause and (short := sensitive.shorten(self.columns[0])) != self.columns[0]:
-            head, *rest = self.parts
-            self = self._replace(parts=(str(head).replace(repr(self.columns[0]), repr(short)), *rest), columns=(short,))
+        for column in {*self.columns, *(part.column for part in self.parts if isinstance(part, Quote))}:
+            if (short := sensitive.shorten(column)) != column:
+                self = self._renamed(column, short)
         hidden = [isinstance(part, Quote) and part.is_hidden_by(sensitive) for part in self.parts]
         if not any(hidden):
             return self
@@ -92,6 +92,15 @@ class Violation(NamedTuple):
             return self._replace(parts=(f"{', '.join(self.columns) or 'row'}={MASK} fails {self.check}",))
         mask = repr(MASK) if self.cause else MASK
         return self._replace(parts=tuple(mask if hide else part for part, hide in zip(self.parts, hidden, strict=True)))
+
+    def _renamed(self, column: str, name: str) -> "Violation":
+        parts = (
+            part.replace(repr(column), repr(name)).replace(column, name) if isinstance(part, str) else part
+            for part in self.parts
+        )
+        return self._replace(
+            parts=tuple(parts), columns=tuple(name if each == column else each for each in self.columns)
+        )
 
     def __str__(self) -> str:
         text = "".join(part.text if isinstance(part, Quote) else part for part in self.parts)
@@ -154,7 +163,7 @@ class SchemaMismatch(NamedTuple):
 
 MismatchesByRow = dict[int, list[SchemaMismatch]]
 """The schema mismatches of a batch, by row position."""
-MISSING = "is missing or null"
+MISSING, NEW = "is missing or null", "is new"
 
 
 class SchemaReport:

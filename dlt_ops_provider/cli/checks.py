@@ -9,7 +9,9 @@ from dlt_ops_provider.cli.terminal import (
     json_option,
     open_project,
     open_source,
+    print_document,
     print_json,
+    print_styled,
     resources_option,
     source_option,
 )
@@ -28,7 +30,7 @@ def suggest(name: str, resources: tuple[str, ...], limit: int) -> None:
     """Sample a source, and print checks to paste into config.toml. Nothing is written."""
     from dlt_ops_provider.operations.suggest import suggest_checks
 
-    click.echo(suggest_checks(open_project(), name, resources, limit))
+    print_document(suggest_checks(open_project(), name, resources, limit) + "\n")
 
 
 @click.group()
@@ -48,7 +50,7 @@ def export(name: str, as_json: bool) -> None:
     if as_json:
         print_json(document)
     else:
-        click.echo(to_yaml(document), nl=False)
+        print_document(to_yaml(document))
 
 
 @contract.command()
@@ -75,13 +77,13 @@ def diff(base: str, mode: Any, as_json: bool) -> None:
         print_json({"base": base, "mode": mode, "ok": not breaking, "changes": changes, "notes": found.notes})
     else:
         for (source, table), group in groupby(found.changes, lambda each: (each.source, each.table)):
-            click.secho(f"{source}.{table}", bold=True)
+            print_styled(f"{source}.{table}", bold=True)
             for each in group:
                 mark, colour = ("✗ breaking", "red") if each.breaks(mode) else ("✓ allowed ", None)
-                click.secho(f"  {mark}  {each.description}", fg=colour)
+                print_styled(f"  {mark}  {each.description}", fg=colour)
         for note in found.notes:
-            click.secho(f"⚠ {note}", fg="yellow")
+            print_styled(f"⚠ {note}", fg="yellow")
         summary = f"{breaking} breaking of {len(found.changes)} change(s) since {base}, in {mode} mode"
-        click.secho(f"{'✗' if breaking else '✓'} {summary}", fg="red" if breaking else "green")
+        print_styled(f"{'✗' if breaking else '✓'} {summary}", fg="red" if breaking else "green")
     if breaking:
         click.get_current_context().exit(1)

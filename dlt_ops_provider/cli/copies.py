@@ -9,6 +9,7 @@ from dlt_ops_provider.cli.terminal import (
     json_option,
     open_source,
     print_json,
+    print_styled,
     print_table,
     resources_option,
     source_option,
@@ -52,12 +53,12 @@ def compare(name: str, resources: tuple[str, ...], dataset: str | None, repair: 
         print_table(["Table", "Rows", "Missing", "Changed", "Only in the copy", "Read again", "Deleted"], rows)
         compared = sum(not each.not_compared for each in found.values())
         if not differing:
-            click.secho(f"✓ {compared} table(s) equal their source" + (" now" if repair else ""), fg="green")
+            print_styled(f"✓ {compared} table(s) equal their source" + (" now" if repair else ""), fg="green")
         else:
             how = "--repair reads the missing and changed rows again"
             if repair or not any(each.missing or each.changed for each in found.values()):
                 how = "rows that are only in the copy go under `deletes`, or with a full refresh"
-            click.secho(f"✗ {len(differing)} of {compared} table(s) differ: {', '.join(differing)}; {how}", fg="red")
+            print_styled(f"✗ {len(differing)} of {compared} table(s) differ: {', '.join(differing)}; {how}", fg="red")
     if differing:
         click.get_current_context().exit(1)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from dlt_ops_provider.cli.terminal import print_styled
 from dlt_ops_provider.errors import ConfigError
 
 # Real files, with `dot.` standing for a leading dot so that no tool takes them for this repository's own.
@@ -50,7 +51,7 @@ def init(root: Path | None, directory: Path | None, example: bool, pipeline: str
     if (target / ".dlt/config.toml").exists():
         raise ConfigError(f"{target / '.dlt/config.toml'} already exists; init never overwrites a project")
 
-    click.secho(f"✓ Created a project in {target.resolve()}", fg="green")
+    print_styled(f"✓ Created a project in {target.resolve()}", fg="green")
     for path, text in sorted(files.items()):
         if (target / path).exists():
             click.echo(f"  {path} (already there; left as it is)")

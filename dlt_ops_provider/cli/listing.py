@@ -12,6 +12,7 @@ from dlt_ops_provider.cli.terminal import (
     open_project,
     open_source,
     print_json,
+    print_styled,
     print_table,
     source_option,
 )
@@ -123,7 +124,7 @@ def status(name: str | None, resource: str | None, dataset: str | None, limit: i
         report[-1]["compared_at"] = {name: moment.isoformat() for name, moment in compared.items()}
         if as_json:
             continue
-        click.secho(f"Source: {source}", bold=True)
+        print_styled(f"Source: {source}", bold=True)
         if history.state == "ok":
             print_table(_HEADERS, _rows(runs))
             if compared:

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import wraps
@@ -22,10 +23,12 @@ from dlt_ops_provider.cli.terminal import (
     open_project,
     open_source,
     print_json,
+    print_styled,
     print_table,
     resources_option,
     source_option,
 )
+from dlt_ops_provider.project.output import unredacted
 
 if TYPE_CHECKING:
     from dlt_ops_provider.store.quarantine import QuarantineTable, Selection
@@ -122,7 +125,9 @@ def export(name: str, selection: "Selection", file_format: str | None, output: s
 def _replacing(output: str, encoding: str) -> Iterator[IO[str]]:
     """The file is replaced only if the block ends well. Click's own atomic file replaces it after an error too."""
     if output == "-" or (Path(output).exists() and not Path(output).is_file()):
-        with click.open_file(output, "w", encoding) as stream:
+        with redirect_stdout(unredacted(sys.stdout)):
+            opened = click.open_file(output, "w", encoding)
+        with opened as stream:
             yield stream
         return
     path = Path(output).resolve()
@@ -161,7 +166,7 @@ def replay(
         print_json({"run_id": run.run_id, "replayed": run.replayed, "still_held": run.still_held, "landed": run.landed})
     else:
         verb = "would be replayed" if dry_run else "replayed"
-        click.secho(f"✓ {run.replayed:,} row(s) {verb}, {run.still_held:,} still in quarantine", fg="green")
+        print_styled(f"✓ {run.replayed:,} row(s) {verb}, {run.still_held:,} still in quarantine", fg="green")
 
 
 @quarantine.command()
@@ -188,4 +193,4 @@ def purge(name: str, older_than: timedelta, resource: str | None, yes: bool, dat
         selection = replace(old, without_repairs_of=behind_replay(open_source(name), dataset))  # as it is now
         with _quarantine_of(name, dataset, resource) as table, table.adapter.lock(name):
             table.delete(selection)
-        click.secho(f"✓ Deleted {total:,} rejection(s)", fg="green")
+        print_styled(f"✓ Deleted {total:,} rejection(s)", fg="green")

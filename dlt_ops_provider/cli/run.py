@@ -14,6 +14,7 @@ from dlt_ops_provider.cli.terminal import (
     json_option,
     open_source,
     print_json,
+    print_styled,
     resources_option,
     source_option,
     yes_option,
@@ -81,7 +82,7 @@ def run(
             click.echo(f"  At most {limit:,} row(s) of each resource were taken. Checks on a whole load did not run.")
         if done.verifies:
             click.echo("  The after-load checks did not run, as nothing was loaded.")
-        click.secho(
+        print_styled(
             f"✓ Dry run: {done.rows:,} row(s) would load and {done.rejected:,} would be quarantined", fg="green"
         )
     else:
@@ -89,7 +90,7 @@ def run(
         others += f", {done.skipped:,} skipped" if done.skipped else ""
         others += f", {done.deleted:,} deleted" if done.deleted else ""
         seconds = time.monotonic() - began
-        click.secho(f"✓ {done.rows:,} row(s) loaded{others} in {seconds:.1f} s (run {done.run_id[:12]})", fg="green")
+        print_styled(f"✓ {done.rows:,} row(s) loaded{others} in {seconds:.1f} s (run {done.run_id[:12]})", fg="green")
 
 
 @click.command()
@@ -134,6 +135,6 @@ def backfill(
     else:
         summary = ", ".join(f"{count} {status}" for status, count in totals.items())
         mark, colour, advice = ("✗", "red", "; repeat the command to retry") if totals["failed"] else ("✓", "green", "")
-        click.secho(f"{mark} Backfill {plan.id}: {summary}{advice}", fg=colour)
+        print_styled(f"{mark} Backfill {plan.id}: {summary}{advice}", fg=colour)
     if totals["failed"]:
         click.get_current_context().exit(1)

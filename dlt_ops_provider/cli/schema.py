@@ -10,6 +10,7 @@ from dlt_ops_provider.cli.terminal import (
     json_option,
     open_source,
     print_json,
+    print_styled,
     print_table,
     resources_option,
     source_option,
@@ -62,7 +63,9 @@ def accept(name: str, resources: tuple[str, ...], dataset: str | None, yes: bool
     agreed += [each for each in to_text if yes or click.confirm(f"Make {each.check.column_names} text?", err=True)]
     if agreed:
         count = len(operation.accept(ctx, agreed, dataset))
-        click.secho(f"✓ Accepted {count} change(s). Run the source again, and replay any quarantined rows.", fg="green")
+        print_styled(
+            f"✓ Accepted {count} change(s). Run the source again, and replay any quarantined rows.", fg="green"
+        )
 
 
 def _show(ctx: "SourceContext", waiting: list["Waiting"]) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,6 +15,8 @@ import click
 from dlt_ops_provider.errors import DltOpsError, SourceError
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.host import Host
+from dlt_ops_provider.project.output import redacting_output, redacting_prints, unredacted
+from dlt_ops_provider.project.redaction import escape_controls, redact
 from dlt_ops_provider.project.values import parse_duration
 
 if TYPE_CHECKING:
@@ -45,7 +48,12 @@ def confirm(question: str, *, approved: bool) -> None:
 
 
 class Application(click.Group):
-    """Ends an expected failure with its message and exit code 1."""
+    """Redacts all output, and ends an expected failure with its message and exit code 1."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        sys.excepthook = lambda kind, error, trace: sys.stderr.write(redact("".join(traceback.format_exception(error))))
+        with redacting_output():
+            return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -53,7 +61,7 @@ class Application(click.Group):
         except DltOpsError as error:
             if isinstance(error, SourceError) and error.trace:
                 click.echo(f"Traceback of the project's code:\n{error.trace}", err=True, nl=False)
-            click.secho(f"✗ {type(error).__name__}: {error}", fg="red", err=True)
+            print_styled(f"✗ {type(error).__name__}: {error}", fg="red", err=True)
             ctx.exit(1)
 
 
@@ -70,8 +78,20 @@ def open_project() -> Project:
     return Project.load(root, profile) if root else Project.find(Path.cwd(), profile)
 
 
+def print_styled(text: str, *, fg: str | None = None, bold: bool | None = None, err: bool = False) -> None:
+    """Print a line in colour, which `click.secho` would lose in a redacted stream."""
+    click.secho(redact(text), unredacted(sys.stderr if err else sys.stdout), fg=fg, bold=bold)
+
+
+def print_document(text: str) -> None:
+    """Print JSON, TOML or YAML for a program to read. A mask would break it, so its values are masked beforehand."""
+    click.echo(
+        escape_controls(text, json.dumps).encode(errors="backslashreplace").decode(), unredacted(sys.stdout), nl=False
+    )
+
+
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode())
+    print_document(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object] | str]) -> None:
@@ -81,8 +101,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object] | str]) 
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in lines:
         text = line if isinstance(line, str) else "  ".join(map(str.ljust, line, widths)).rstrip()
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)  # no escape sequences from the data
-        click.secho(f"  {text}", bold=line is lines[0])
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)  # so that it stays one line
+        print_styled(f"  {text}", bold=line is lines[0])
 
 
 def _cell(value: object) -> str:
@@ -128,14 +148,14 @@ class Terminal(Host):
     def working(self) -> Iterator[None]:
         from rich.console import Console
 
-        with Console(stderr=True).status("starting") as self._status:
+        with Console(file=unredacted(sys.stderr)).status("starting") as self._status, redacting_prints():
             yield
 
     def progress(self, message: str) -> None:
         from rich.text import Text
 
         if self._status:
-            self._status.update(Text(message))
+            self._status.update(Text(redact(message)))
 
     def report(self, lines: list[str]) -> None:
         if not self._quiet:

@@ -14,6 +14,7 @@ from dlt_ops_provider.cli.terminal import (
     open_project,
     open_source,
     print_json,
+    print_styled,
     print_table,
     resources_option,
     source_option,
@@ -61,7 +62,7 @@ def adopt(name: str, pipelines: tuple[str, ...], dry_run: bool, yes: bool, datas
     if not dry_run:
         confirm(f"Has {pipeline} been stopped for good?", approved=yes)
         operation.apply(plan)
-        click.secho(f"✓ Adopted. Do not run {pipeline} on these tables again.", fg="green", err=as_json)
+        print_styled(f"✓ Adopted. Do not run {pipeline} on these tables again.", fg="green", err=as_json)
 
 
 @click.command()
@@ -113,7 +114,7 @@ def clean(
     if plan and not dry_run:
         confirm("Remove these for good?", approved=auto_approve)
         operation.apply(plan)
-        click.secho("✓ Cleaned", fg="green", err=as_json)
+        print_styled("✓ Cleaned", fg="green", err=as_json)
 
 
 @click.command()
@@ -143,7 +144,7 @@ def prune(older_than: timedelta, name: str | None, dataset: str | None, yes: boo
         ctx = SourceContext(project, source)
         with open_store(ctx, dataset, "prune", upgrades=True) as store, store.adapter.lock(source):
             store.ledger.prune(before)
-    click.secho(f"✓ Deleted {sum(counts.values()):,} run(s)", fg="green")
+    print_styled(f"✓ Deleted {sum(counts.values()):,} run(s)", fg="green")
 
 
 @click.command()

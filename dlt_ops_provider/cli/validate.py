@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dlt_ops_provider.cli.terminal import json_option, open_project, print_json, print_table
+from dlt_ops_provider.cli.terminal import json_option, open_project, print_json, print_styled, print_table
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.discovery import is_project
@@ -39,9 +39,9 @@ def validate(strict: bool, show_resolved_rules: bool, as_json: bool) -> None:
 
 
 def print_report(report: "Report", title: str) -> None:
-    click.secho(f"{title}\n", bold=True)
+    print_styled(f"{title}\n", bold=True)
     for line in report.lines():
-        click.secho(line, fg=_COLOURS.get(line[0]))
+        print_styled(line, fg=_COLOURS.get(line[0]))
 
 
 def _show_rules(project: Project, as_json: bool) -> bool:
@@ -54,13 +54,13 @@ def _show_rules(project: Project, as_json: bool) -> bool:
     if as_json:
         print_json([{"rule": name, "on": states[name], "plugin": rule.plugin} for name, rule in catalog.rules.items()])
     else:
-        click.secho(f"Resolved rules ({len(states)}):", bold=True)
+        print_styled(f"Resolved rules ({len(states)}):", bold=True)
         width = max(map(len, states), default=0)
         for name, rule in catalog.rules.items():
             click.echo(f"  {name:{width}}  {'on ' if states[name] else 'off'}  {rule.plugin}")
     faults = [*(status.error for status in catalog.faults), *project.problems, *catalog.unknown_switches(project)]
     for fault in faults:
-        click.secho(f"✗ {fault}", fg="red", err=True)
+        print_styled(f"✗ {fault}", fg="red", err=True)
     return not faults
 
 
@@ -93,9 +93,9 @@ def doctor(as_json: bool) -> None:
     else:
         print_table(["Axis", "Name", "Distribution", "State"], [list(entry.values())[:4] for entry in entries])
         for status in catalog.faults:
-            click.secho(f"✗ {status.error}", fg="red")
+            print_styled(f"✗ {status.error}", fg="red")
         if not catalog.faults:
-            click.secho("✓ All plugins load", fg="green")
+            print_styled("✓ All plugins load", fg="green")
     if catalog.faults:
         click.get_current_context().exit(1)
 

@@ -88,7 +88,7 @@ class _RemembersSecrets(ConfigProvider):
     def get_value(self, key: str, hint: Any, pipeline_name: str | None, *sections: str) -> tuple[Any, str]:
         value, full_key = super().get_value(key, hint, pipeline_name, *sections)  # type: ignore[safe-super]
         if value is not None and is_secret_hint(hint):
-            redaction.remember_setting(key, value)
+            redaction.remember_setting(".".join((*sections, key)), value)
         return value, full_key
 
 

@@ -9,6 +9,7 @@ from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.operations.access import open_destination
 from dlt_ops_provider.project.problems import suggest
+from dlt_ops_provider.project.redaction import escape_controls
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.upgrade import restore_state
 from dlt_ops_provider.store import Store
@@ -49,14 +50,15 @@ def entry_of(row: QuarantinedRow) -> dict[str, Any]:
 
 def write_jsonl(table: QuarantineTable, selection: Selection, output: IO[str]) -> None:
     for entry in map(entry_of, table.all(selection)):
-        output.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
+        line = escape_controls(json.dumps(entry, ensure_ascii=False), json.dumps)
+        output.write(line.encode(errors="backslashreplace").decode() + "\n")
 
 
 def write_csv(table: QuarantineTable, selection: Selection, output: IO[str]) -> None:
     """Each field of the rows gets a column, `row.<name>`."""
     fields = list({name: None for entry in map(entry_of, table.all(selection)) for name in entry["row"]})
     writer = csv.writer(output)
-    writer.writerow(["row_key", *_FACTS, *(f"row.{name}" for name in fields)])
+    writer.writerow(_cells(["row_key", *_FACTS, *(f"row.{name}" for name in fields)]))
     for entry in map(entry_of, table.all(selection)):
         writer.writerow(_cells([*(entry[name] for name in ("row_key", *_FACTS)), *map(entry["row"].get, fields)]))
 
@@ -66,8 +68,9 @@ def _cells(values: Iterable[Any]) -> Iterator[object]:
         if isinstance(value, dict | list):
             value = json.dumps(value, ensure_ascii=False)
         if isinstance(value, str):
-            value = value.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+            value = value.encode(errors="backslashreplace").decode()
             # A spreadsheet would run it as a formula.
             if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r")):
                 value = f"'{value}"
+            value = "\r\n".join(map(escape_controls, value.split("\r\n")))
         yield value

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Literal
 
@@ -12,6 +12,7 @@ from dlt.common.schema.typing import TTableSchema
 from dlt.extract import DltSource
 
 from dlt_ops_provider.alerts.alert import Alert
+from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.contracts.declared import declare
 from dlt_ops_provider.contracts.reflection import shapes_of
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
@@ -79,6 +80,8 @@ def reconcile(ctx: SourceContext, *, include_removal: bool = False, dry_run: boo
                     found += _undeclared(ctx, source, schema, table, live)
                 if include_removal and stamp:
                     found += _no_longer_filled(ctx, adapter, table, live, stamp)
+        shorten = Sensitive.of(ctx.project, ctx.source).shorten
+        found = list(dict.fromkeys(replace(drift, column=shorten(drift.column)) for drift in found))
         if found and not dry_run:
             title, body = f"{ctx.name}: {len(found)} column(s) drifted", "\n".join(map(str, found))
             ctx.alert(lambda include_values: [Alert("drift", ctx.name, None, title, body)])

@@ -73,9 +73,13 @@ def _checks(project: Project, name: str, source: DltSource, resource: str, table
     own = source.resources[resource]
     sensitive = Sensitive.of(project, project.source(name)).with_aliases(aliases_of(model_of(own), set()))
     types = dict(zip(table.columns, map(str, table.types), strict=True))
-    # The names inside a sensitive field can be values themselves.
+
+    def is_inside_sensitive(column: str) -> bool:
+        """Its name can be a value itself. dlt stores a flattened `a.b` as `a_b`."""
+        return any(sensitive.covers(column[:at]) for at, letter in enumerate(column) if letter == "_")
+
     rows = table.to_arrow_table().select(
-        [name for name in types if not name.startswith("_dlt_") and sensitive.shorten(name) == name]
+        [name for name in types if not (name.startswith("_dlt_") or is_inside_sensitive(name))]
     )
     declared = list(map(plain, key_of(own)))
     growing = {*declared, plain(getattr(cursor_of(own), "cursor_path", None) or "_")}

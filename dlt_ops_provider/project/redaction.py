@@ -1,12 +1,12 @@
-"""Remembers every secret that this process has seen, so that no text leaves it with one inside."""
+"""Remembers every secret that this process has seen, so that no text leaves it with one, or with a terminal escape."""
 
 import json
 import logging
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, TextIO, cast
+from typing import Any
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 
 from dlt_ops_provider.errors import DltOpsError
@@ -21,19 +21,23 @@ _PUBLIC_FIELDS = {
 
 _LEFT_IN_URLS = ("", "/", "!#$%&'()*+,/:;=?@[]~", "!$%&'()*+,/:;=?@~")  # by urllib, and by requests and urllib3
 
-_secrets: set[str] = set()
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""All but the tab and the newline, and those that change the direction of text."""
+
+_secrets: dict[str, str | None] = {}
+"""Each spelling of each secret, with the key of dlt's setting that has it, if there is one."""
 _listeners: set[Callable[[str], object]] = set()
 
 
-def remember(secret: object) -> None:
+def remember(secret: object, setting: str | None = None) -> None:
     """Mask `secret` from now on: whole, by line, by JSON leaf, and in its URL-quoted and escaped forms."""
-    _mask_logs()
+    redact_log_records()
     for part in _parts(secret):
         escaped = {repr(part)[1:-1], json.dumps(part, ensure_ascii=False)[1:-1], json.dumps(part)[1:-1]}
         quoted = {quote_plus(part), *(quote(part, safe) for safe in _LEFT_IN_URLS)}
-        for text in {part, *escaped, *quoted} - _secrets:
+        for text in {part, *escaped, *quoted} - _secrets.keys():
             if len(text) >= _SHORTEST:
-                _secrets.add(text)
+                _secrets[text] = setting
                 for listener in _listeners:
                     listener(text)
 
@@ -41,15 +45,15 @@ def remember(secret: object) -> None:
 def remember_setting(key: str, value: object) -> None:
     """Remember a secret setting. Of `credentials`, a DuckDB path is not secret, nor are fields such as the host."""
     if not key.endswith("credentials"):
-        remember(value)
+        remember(value, key)
         return
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError):
             value = json.loads(value)
     if isinstance(value, Mapping) and value.get("type") != "service_account":
-        remember([item for name, item in value.items() if name not in _PUBLIC_FIELDS])
+        remember([item for name, item in value.items() if name not in _PUBLIC_FIELDS], key)
     elif not str(value).endswith((".duckdb", ".db")):
-        remember(value)
+        remember(value, key)
 
 
 def share_with(listener: Callable[[str], object]) -> None:
@@ -59,10 +63,45 @@ def share_with(listener: Callable[[str], object]) -> None:
         listener(text)
 
 
+def known_secrets() -> Mapping[str, str | None]:
+    """Each spelling of each secret, with the key of dlt's setting that has it, if there is one."""
+    return _secrets.copy()
+
+
+def has_secret(text: str) -> bool:
+    return any(secret in text for secret in tuple(_secrets))
+
+
+def ends_in_part_of_secret(text: str) -> bool:
+    starts = (secret[:length] for secret in tuple(_secrets) for length in range(1, min(len(secret), len(text) + 1)))
+    return any(map(text.endswith, starts))
+
+
+def replace_secrets(text: str, replacement: Callable[[str], str] = lambda secret: MASK) -> str:
+    """In one pass, so that nothing is found inside a replacement."""
+    found = sorted((secret for secret in tuple(_secrets) if secret in text), key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, found)), lambda match: replacement(match[0]), text) if found else text
+
+
+def escape_controls(text: str, escape: Callable[[str], str] = ascii) -> str:
+    """`escape` gives a character in quotes, as `ascii` and `json.dumps` do."""
+    return _CONTROL.sub(lambda match: escape(match[0])[1:-1], text)
+
+
 def redact(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
+    """Make text fit to leave the process: mask its secrets, and escape its control characters."""
+    return escape_controls(replace_secrets(text))
+
+
+def redact_within(value: Any) -> Any:
+    """Redact each text in a structure. Any other object that would print a secret becomes its redacted `repr`."""
+    if isinstance(value, str):
+        return redact(value)
+    if type(value) is dict:
+        return {redact_within(key): redact_within(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(redact_within, value))
+    return redact(repr(value)) if has_secret(f"{value!r} {value!s}") else value
 
 
 @contextmanager
@@ -75,49 +114,17 @@ def masking_errors() -> Iterator[None]:
         raise error from None
 
 
-@contextmanager
-def masking_output() -> Iterator[None]:
-    """Mask what is printed. Airflow masks it in the task's log, and copies it as it is to the scheduler's."""
-    out, err = _MaskedStream(sys.stdout), _MaskedStream(sys.stderr)
-    try:
-        with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
-            yield
-    finally:
-        out.write_rest()
-        err.write_rest()
-
-
-class _MaskedStream:
-    """Masks whole lines, as a secret may be written in pieces."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._rest = stream, ""
-
-    def write(self, text: str) -> int:
-        lines, end, self._rest = (self._rest + text).rpartition("\n")
-        self._stream.write(redact(lines + end))
-        return len(text)
-
-    def writelines(self, lines: Iterable[str]) -> None:
-        self.write("".join(lines))
-
-    def write_rest(self) -> None:
-        self._stream.write(redact(self._rest))
-        self._rest = ""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
 @cache
-def _mask_logs() -> None:
-    """Mask records as they are made: any library may log a URL, and Airflow replaces handlers when it is imported."""
+def redact_log_records() -> None:
+    """Redact records as they are made: any library may log a URL, and Airflow replaces handlers when it is imported."""
     make = logging.getLogRecordFactory()
 
     def masked(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make(*args, **kwargs)
         with suppress(Exception):  # a record that cannot be formatted is for its handler to report
-            if not isinstance(record.msg, Mapping) and (text := redact(record.getMessage())) != record.getMessage():
+            if isinstance(record.msg, Mapping):
+                record.msg = redact_within(record.msg)
+            elif (text := redact(record.getMessage())) != record.getMessage():
                 record.msg, record.args = text, ()
             trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
             if redact(trace) != trace:

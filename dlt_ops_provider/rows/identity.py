@@ -14,8 +14,10 @@ from dlt.common.schema.typing import TTableSchemaColumns
 from pydantic import BaseModel
 
 from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.project.redaction import has_secret
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.rows.cursor.order import Order, UnorderedError
+from dlt_ops_provider.store.row_secrets import with_placeholders
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.types import ColumnType, Storage, to_values
 from dlt_ops_provider.tables.write_mode import WriteMode
@@ -56,13 +58,13 @@ class Identity(BaseModel, frozen=True):
     def identify(self, rows: Batch, types: Types) -> dict[str, Any]:
         """Each row's key, merge key and version as text, or null where it has none."""
 
-        def text(columns: Sequence[str]) -> Any:
+        def text(columns: Sequence[str], as_text: Callable[[Sequence[Any]], Any] = stored_key) -> Any:
             if not columns:
                 return pa.nulls(len(rows), pa.string())
-            return key_text([stored_column(rows, name, types(name)) for name in columns])
+            return as_text([stored_column(rows, name, types(name)) for name in columns])
 
         version = [self.version] if self.version else []
-        return {"row_id": text(self.key), "row_scope": text(self.merge_key), "value": text(version)}
+        return {"row_id": text(self.key), "row_scope": text(self.merge_key), "value": text(version, key_text)}
 
 
 class Version(NamedTuple):
@@ -119,6 +121,18 @@ def comparable(versions: Sequence[Version]) -> list[Version]:
                 value = order.key(version.value)
         found.append(version._replace(value=value))
     return found
+
+
+def stored_key(columns: Sequence[Any]) -> Any:
+    """Keys as the quarantine has them: as text, with a placeholder for any secret."""
+
+    def without_secrets(column: Any) -> Any:
+        is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+        if is_text and has_secret("\n".join(column.drop_null().to_numpy(zero_copy_only=False))):
+            return pa.array([text and with_placeholders(text) for text in column.to_pylist()], pa.string())
+        return column
+
+    return key_text(list(map(without_secrets, columns)))
 
 
 def stored_column(rows: Batch, name: str, kind: ColumnType | None) -> Any:

@@ -69,7 +69,7 @@ def _arguments(project: Project, config: Source) -> dict[str, Any]:
     if secrets := providers["secrets.toml"].get_value(config.name, dict, None, "sources")[0]:
         update_dict_nested(arguments, deepcopy(secrets))
         for key, value in secrets.items():
-            redaction.remember_setting(key, value)
+            redaction.remember_setting(f"sources.{config.name}.{key}", value)
     for key in tuple(arguments):
         if providers["Environment Variables"].get_value(key, str, "", "sources", config.name)[0] is not None:
             del arguments[key]  # dlt injects it, converted to the argument's type

@@ -113,6 +113,6 @@ def _forget_far_cursors(ctx: SourceContext, target: Target, source: DltSource) -
     """A cursor that plain dlt has let run far into the future starts again, and the table tells what is new."""
     for name, line in windows.timelines(ctx.source, source, target.pipeline.state).items():
         if line.resource.name == name and line.has_run_far_ahead:
-            log.warning("The cursor of %s stood at %s, in the future; reading from its start", name, line.resume)
+            log.warning("The cursor of %s stood far in the future; reading from its start", name)
             with target.pipeline.managed_state() as state:
                 del resource_states(state, source.name)[name]["incremental"][line.cursor.cursor_path]

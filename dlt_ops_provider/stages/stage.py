@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from functools import wraps
 
+from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import (
     AlreadyLandedError,
@@ -43,7 +44,12 @@ def stage(function: Stage) -> Stage:
         except DltOpsError as caught:
             error = caught
         except Exception as caught:
-            error = UnexpectedError(f"{type(caught).__name__}: {caught}\n{traceback.format_exc()}")
+            if Sensitive.of(ctx.project, ctx.source):
+                frames = "".join(traceback.format_tb(caught.__traceback__))
+                left_out = "its message is left out, as it may quote a sensitive value"
+                error = UnexpectedError(f"{type(caught).__name__}; {left_out}\n{frames}")
+            else:
+                error = UnexpectedError(f"{type(caught).__name__}: {caught}\n{traceback.format_exc()}")
         # Raised out here so that no earlier exception, whose text is not redacted, stays attached.
         error.args = (redact(str(error)),)
         error.__cause__ = error.__context__ = None

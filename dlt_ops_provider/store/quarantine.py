@@ -13,7 +13,7 @@ from sqlglot import exp
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.sql import Node, all_of, any_of, coalesce, count_rows, is_null, not_, select
 from dlt_ops_provider.destinations.statements import StoredTime
-from dlt_ops_provider.store.row_json import without_secrets
+from dlt_ops_provider.store.row_secrets import masked_json
 from dlt_ops_provider.store.search import readings
 from dlt_ops_provider.tables.own import REJECTED
 
@@ -32,6 +32,10 @@ class Declarations(BaseModel):
     """Its table's hints as dlt's typed JSON, where they came with the rows."""
     aliases: list[list[str]] = []
     """For each field of its model that has several names, those."""
+    renames: list[str] = []
+    """The fields that may be a sensitive one under a new name."""
+    secrets: list[str] = []
+    """The keys of dlt's settings whose secrets were in it."""
 
 
 class QuarantinedRow(BaseModel):
@@ -78,7 +82,7 @@ class QuarantinedRow(BaseModel):
     @property
     def shown_json(self) -> str:
         """`row_json` without the secrets of the run that rejected it, nor any that this process knows."""
-        return without_secrets(self.row_shown or self.row_json)
+        return masked_json(self.row_shown or self.row_json)
 
 
 @dataclass(frozen=True)

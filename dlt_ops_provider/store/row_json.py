@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -18,7 +17,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from dlt_ops_provider.project.redaction import redact
+from dlt_ops_provider.project.redaction import has_secret
 from dlt_ops_provider.tables.values import is_nan
 
 Path = tuple[str | int, ...]
@@ -31,7 +30,6 @@ _IN_JSON = frozenset({type(None), str, int, bool})
 # `json.dumps` would build an encoder for each row. orjson spaces and escapes otherwise, which keys and search rest on.
 _READABLE = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 _SORTED = json.JSONEncoder(sort_keys=True, check_circular=False)
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[\d.]+')
 
 # A datetime is a date too, so it comes first.
 _AS_TEXT = {datetime: "datetime", date: "date", time: "time", Decimal: "decimal", UUID: "uuid"}
@@ -90,7 +88,8 @@ def probe_of(row: Mapping[str, Any]) -> str:
     probe = {}
     for name, value in row.items():
         if type(name) is str and (type(value) is int or (type(value) is str and len(value) <= _LONGEST_PROBED)):
-            probe[name] = value
+            if not has_secret(f"{name} {value}"):
+                probe[name] = value
             if len(probe) == _PROBED_FIELDS:
                 break
     return json.dumps(probe)
@@ -115,30 +114,6 @@ def decode_row(plain: Any, row_types: str | None) -> Any:
             if isinstance(holder[path[-1]], str):
                 holder[path[-1]] = _FROM_TEXT[kind](holder[path[-1]])
     return plain
-
-
-def without_secrets(row_json: str) -> str:
-    """The same JSON, with each secret that this process has seen masked."""
-    if redact(row_json) == row_json:
-        return row_json
-    return _TOKEN.sub(_masked, row_json)
-
-
-def _masked(token: re.Match[str]) -> str:
-    text = redact(token[0])
-    return text if text == token[0] or text.startswith('"') else f'"{text}"'
-
-
-def with_secrets(repaired: Any, shown: Any, real: Any) -> Any:
-    """An edited export of a row, with the real values wherever it still has what `without_secrets` made of them."""
-    if repaired == shown:
-        return real
-    if type(repaired) is type(shown) is type(real) is dict:
-        known = shown.keys() & real.keys()
-        return {key: with_secrets(v, shown[key], real[key]) if key in known else v for key, v in repaired.items()}
-    if type(repaired) is type(shown) is type(real) is list:
-        return [*map(with_secrets, repaired, shown, real), *repaired[len(real) :]]
-    return repaired
 
 
 def form_of(row_types: str | None) -> tuple[Form, bool]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import TypeVar
 
 from dlt_ops_provider.checks.masking import Mask
@@ -126,9 +127,10 @@ def detail(wanted: Wanted, mask: Mask, store: Store) -> Detail:
         if selection.row_key and mask:
             return found  # see `Mask.address`
         if selection.text and mask:
-            candidates, _ = store.quarantine.page(selection, MOST_TO_SIFT)
-            rows = [row for row in candidates if mask.shows(row, selection.text)]
-            found.is_cut = len(candidates) == MOST_TO_SIFT
+            # Rows that match by a masked value must not count towards the limit, or reaching it would confirm one.
+            shown = (row for row in store.quarantine.all(selection) if mask.shows(row, selection.text))
+            rows = list(islice(shown, MOST_TO_SIFT))
+            found.is_cut = len(rows) == MOST_TO_SIFT
             found.matching, found.rows = len(rows), rows[offset : offset + ROWS_ON_PAGE]
         else:
             found.rows, found.matching = store.quarantine.page(selection, ROWS_ON_PAGE, offset)

@@ -90,7 +90,7 @@ class Timeline:
         except ValueError:
             raise WindowError(
                 f"resource {self.resource.name!r}: a window needs a cursor that is a time, but "
-                f"{self.cursor.cursor_path!r} holds values such as {self.sample!r}"
+                f"{self.cursor.cursor_path!r} holds {type(self.sample).__name__} values that are not"
             ) from None
 
 

@@ -10,7 +10,7 @@ from dlt.common.schema import utils
 from dlt.common.schema.typing import TSchemaContractDict
 
 from dlt_ops_provider.checks.batch import Batch
-from dlt_ops_provider.checks.violations import MISSING, MismatchesByRow, SchemaMismatch
+from dlt_ops_provider.checks.violations import MISSING, NEW, MismatchesByRow, SchemaMismatch
 from dlt_ops_provider.dlt_bridge.schema import is_excluded
 from dlt_ops_provider.rows.normalize import infer
 from dlt_ops_provider.rows.normalize.infer import Guess
@@ -208,7 +208,7 @@ class _Conformer:
         elif mode == "freeze":
             usual = table_schema.dataset.default_name(found.path)
             rival = table_schema.names.field_of(usual) if name != usual else None
-            problem = f"is new, as column {usual} holds {'.'.join(rival)!r}" if rival else "is new"
+            problem = f"is new, as column {usual} holds {'.'.join(rival)!r}" if rival else NEW
             change = None
             if table_schema.dataset.storage.has_adapter:
                 to = self._type_for(columns.frame, name, found)

@@ -32,7 +32,7 @@ def applied_changes(package: Package, steps: Collection[RowStep]) -> Iterator[Fi
             path = ".".join([*(name for each in above[-2::-1] for name in each.field), *change.field])
             quote = None if sample is None else Quote.of(path, sample)
             sensitive = processor.engine.sensitive
-            yield change_finding(processor.resource.name, change, rows, quote, sensitive, is_applied=True)
+            yield change_finding(processor.resource.name, change, path, rows, quote, sensitive, is_applied=True)
 
 
 def _changes(table_schema: TableSchema, writer: TableWriter | None, stamp: str | None) -> Iterator[Change]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
-from dlt_ops_provider.checks.violations import MISSING, MismatchesByRow, SchemaMismatch
+from dlt_ops_provider.checks.violations import MISSING, NEW, MismatchesByRow, SchemaMismatch
 from dlt_ops_provider.tables.annotations import nested_models
 from dlt_ops_provider.tables.values import Cause, is_nan
 
@@ -122,7 +122,7 @@ class ModelValidator:
 def _mismatch(error: ErrorDetails) -> SchemaMismatch:
     column = ".".join(str(part) for part in error["loc"][1:] if isinstance(part, str)) or "(row)"
     if error["type"] == "extra_forbidden":
-        return SchemaMismatch(column, Cause.MODEL, "is new", error["input"])
+        return SchemaMismatch(column, Cause.MODEL, NEW, error["input"])
     if error["type"] == "missing" or error["input"] is None:
         return SchemaMismatch(column, Cause.MODEL, MISSING)
     if error["type"] in ("value_error", "assertion_error") and "error" in error["ctx"]:  # their text may quote the row

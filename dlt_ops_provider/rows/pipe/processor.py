@@ -20,6 +20,7 @@ from dlt_ops_provider.rows.identity import Version, stored_column
 from dlt_ops_provider.rows.normalize.conform import Conformed, TargetTable, conform
 from dlt_ops_provider.rows.normalize.declare import aliases_of, declare
 from dlt_ops_provider.rows.normalize.links import link
+from dlt_ops_provider.rows.normalize.renames import possible_renames
 from dlt_ops_provider.rows.normalize.stored import StoredBatch
 from dlt_ops_provider.rows.package.missing import MissingRows
 from dlt_ops_provider.rows.package.package import Package
@@ -145,6 +146,9 @@ class BatchProcessor:
             # A row that will be rejected must not give a new column its type.
             if not sum(_ignore_for_types(part, verdict.rejected) for part in parts):
                 break
+        if sensitive := self.engine.sensitive:
+            renames = (path for part in parts for path in possible_renames(part.conformed, sensitive))
+            self.engine.sensitive = sensitive.with_renames(renames)
         discarded = {part.positions[at] for part in parts for at in part.conformed.tables[0].discarded}
         discarded -= verdict.mismatches.keys()
         routes = self._routes(parts, verdict.batch)
@@ -289,9 +293,14 @@ class BatchProcessor:
         if self.has_row_hints and any(at in part.positions for part in parts):
             sample = filtered.given.item if isinstance(filtered.given, TableBatch) else filtered.typed.items[at]
             hints = json.typed_dumps(self.resource.compute_table_schema(sample, filtered.metas[at]))
-        if not (hints or self._aliases):
+        sensitive = self.engine.sensitive
+        if sensitive and filtered.typed is not filtered.given:  # a model may have dropped a renamed field
+            dropped = filtered.given.rows[at].keys() - filtered.typed.rows[at].keys()
+            sensitive = sensitive.with_renames(map(str, dropped))
+        if not (hints or self._aliases or sensitive.renames):
             return None
-        return Declarations(aliases=self._aliases, table=hints).model_dump_json(exclude_defaults=True)
+        declarations = Declarations(aliases=self._aliases, table=hints, renames=sensitive.renames)
+        return declarations.model_dump_json(exclude_defaults=True)
 
 
 def _delete_markers(part: _Part) -> list[int]:

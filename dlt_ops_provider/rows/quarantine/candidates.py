@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dlt
+
 from dlt_ops_provider.checks.batch import Row
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.identity import Version
 from dlt_ops_provider.store.quarantine import QuarantinedRow, QuarantineTable, RowState, Selection
-from dlt_ops_provider.store.row_json import decode_row, with_secrets
+from dlt_ops_provider.store.row_json import decode_row
+from dlt_ops_provider.store.row_secrets import has_new_mask, has_placeholder, restore, unmask
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +26,14 @@ class Candidate:
     row: Row
     """With its types restored."""
     stored: QuarantinedRow
-    is_repaired: bool
+    original: Row | None
+    """As the source has it, if it has been repaired."""
+    obstacle: str | None
+    """Why it must not load, whatever the checks say."""
 
     @property
-    def original(self) -> Row:
-        """As the source has it."""
-        row: Row = decode_row(json.loads(self.stored.row_json), self.stored.row_types)
-        return row
+    def is_repaired(self) -> bool:
+        return self.original is not None
 
     @property
     def version(self) -> Version:
@@ -66,11 +70,27 @@ class Candidates:
             for _, start in sorted(self._places[resource]):
                 spill.seek(start)
                 stored = QuarantinedRow.model_validate_json(spill.readline())
-                row = original = json.loads(stored.row_json)
-                if stored.row_key in self._repairs:
-                    row = with_secrets(deepcopy(self._repairs[stored.row_key]), json.loads(stored.shown_json), row)
-                is_repaired = row != original
-                yield Candidate(decode_row(row, stored.row_types), stored, is_repaired)
+                yield _candidate(stored, self._repairs.get(stored.row_key))
+
+
+def _candidate(stored: QuarantinedRow, repair: Row | None) -> Candidate:
+    original, row_types, obstacle = json.loads(stored.row_json), stored.row_types, None
+    if stored.row_shown:
+        for key in stored.declarations.secrets:
+            dlt.secrets.get(key)  # so that it is known, though no resource runs to ask for it
+        original, row_types = restore(original), row_types and json.dumps(restore(json.loads(row_types)))
+    row = original if repair is None else deepcopy(unmask(repair, json.loads(stored.shown_json), original))
+    if stored.row_shown and has_placeholder(row):
+        obstacle = (
+            f"it held a secret ({', '.join(stored.declarations.secrets) or 'of a Connection'}) that has changed or is "
+            "not set here; export the row, put a value in the place of ***, and replay it with --from-file"
+        )
+    elif stored.shown_json != stored.row_json and has_new_mask(row, original):
+        obstacle = "an edited value still has *** for a secret; put a value in its place, or leave that field unedited"
+    is_repaired = row != original
+    return Candidate(
+        decode_row(row, row_types), stored, decode_row(original, row_types) if is_repaired else None, obstacle
+    )
 
 
 def read_repairs(file: Path) -> dict[str, Row]:

@@ -142,9 +142,16 @@ class Replay:
             return stored.load_id, stored.table_name, stored.declared, stored.row_file, form_of(stored.row_types)
 
         for name in resources:
-            for _, rows in groupby(self._candidates.of(name), kind):
+            for _, rows in groupby(self._loadable(name), kind):
                 while page := list(islice(rows, _PAGE)):
                     yield DataItemWithMeta(Tag(page[0].version._replace(value=None, place=0)), _Page(name, page))
+
+    def _loadable(self, resource: str) -> Iterator[Candidate]:
+        for candidate in self._candidates.of(resource):
+            if candidate.obstacle:
+                self._leave_open(candidate.obstacle, 1)
+            else:
+                yield candidate
 
     def _open(self, step: RowStep, page: _Page) -> Any:
         if page.resource != step.resource.name:
@@ -165,7 +172,7 @@ class Replay:
                 self.closed[each.stored.row_key] = RowState.REPLAYED
                 if each.is_repaired:
                     self.repaired.append(each.stored.row_key)
-        if step.cursor and (originals := [each.original for each in candidates if each.is_repaired]):
+        if step.cursor and (originals := [each.original for each in candidates if each.original is not None]):
             given = Batch(originals)  # the source still has them, and they may be further on than their repairs
             typed = step.validate(given).batch
             step.cursor.note_replayed(step.cursor_side(given, typed), typed)

@@ -15,9 +15,11 @@ from dlt_ops_provider.checks.engine import Reason
 from dlt_ops_provider.checks.keys import SeenKeys
 from dlt_ops_provider.checks.violations import in_words, to_json
 from dlt_ops_provider.project import Source
+from dlt_ops_provider.project.redaction import known_secrets
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
-from dlt_ops_provider.store.quarantine import RowState
-from dlt_ops_provider.store.row_json import nth_repeat, without_secrets
+from dlt_ops_provider.store.quarantine import Declarations, RowState
+from dlt_ops_provider.store.row_json import nth_repeat
+from dlt_ops_provider.store.row_secrets import masked_json, stored_json
 
 _PASSED_KEYS = "passed.keys"
 """An Arrow stream with the key and version of each row that has passed. `part` is the number of its `Part`."""
@@ -65,7 +67,7 @@ class QuarantineWriter:
         for row_json, found in zip(columns["row_json"], reasons, strict=True):
             assertions = {id(reason.assertion): reason.assertion for reason in found}.values()
             params, violations = [each.params for each in assertions], [reason.violation for reason in found]
-            shown = without_secrets(row_json)
+            shown = masked_json(row_json)
             rejected["assertion_type"].append(", ".join([each.type for each in assertions]))
             rejected["assertion_params"].append(params[0] if len(params) == 1 else f"[{', '.join(params)}]")
             rejected["violation"].append(in_words(violations).replace("\0", "\\x00"))
@@ -101,4 +103,19 @@ class QuarantineWriter:
             keys[at], self._repeats[key] = nth_repeat(key, earlier), earlier + 1
         self._digests.add(digests, ())
         constants = {name: pa.repeat(value, len(keys)) for name, value in self._of_the_run.items()}
+        _hide_secrets(columns)
         self._write(ColumnBatch(columns | constants))
+
+
+def _hide_secrets(columns: dict[str, list[Any]]) -> None:
+    """Gives each row that has a secret a placeholder for it, and notes the setting from which a replay gets it back."""
+    for at, shown in enumerate(columns["row_shown"]):
+        if shown:
+            given = columns["row_json"][at]
+            declarations = Declarations.model_validate_json(columns["declared"][at] or "{}")
+            declarations.secrets = sorted({key for secret, key in known_secrets().items() if key and secret in given})
+            columns["declared"][at] = declarations.model_dump_json(exclude_defaults=True)
+            columns["row_json"][at], columns["row_types"][at] = (
+                stored_json(given),
+                stored_json(columns["row_types"][at]),
+            )

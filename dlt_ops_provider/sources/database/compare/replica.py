@@ -19,6 +19,7 @@ from dlt_ops_provider.checks.violations import Quote, Violation
 from dlt_ops_provider.destinations.owners import is_own_row, other_source_in
 from dlt_ops_provider.destinations.sql import all_of, is_null, not_
 from dlt_ops_provider.rows.cursor.filter import cursor_column
+from dlt_ops_provider.rows.identity import stored_key
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.superseding import OpenRows
@@ -31,7 +32,6 @@ from dlt_ops_provider.sources.database.query import behind
 from dlt_ops_provider.sources.reader import Conclusion, Destination
 from dlt_ops_provider.store.ledger import COMPARE, COMPARE_RANGE
 from dlt_ops_provider.store.state import ReplicaState
-from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.load import Deletion
 from dlt_ops_provider.tables.own import DELETED_AT
 
@@ -224,7 +224,7 @@ class Replica:
 
     def _row_ids(self, rows: Any) -> Any:
         by_stored_name = {self._schema.names.of((name,)): name for name in self.key}
-        return key_text(self._stored(rows, [by_stored_name[name] for name in self._identity.key]))
+        return stored_key(self._stored(rows, [by_stored_name[name] for name in self._identity.key]))
 
     def _stored(self, rows: Any, names: Sequence[str]) -> list[Any]:
         return [self._layout.stored(name, rows.columns[name]).array for name in names]
