@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+MESSAGE_LEFT_OUT = "its message is left out, as it may quote a sensitive value"
+
 
 class DltOpsError(Exception):
     """An expected failure, shown to the user without our traceback."""

@@ -6,11 +6,11 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
-from airflow.sdk.log import mask_secret
 
 from dlt_ops_provider.airflow import assets
+from dlt_ops_provider.airflow.logs import redacting_logs
 from dlt_ops_provider.errors import DltOpsError
-from dlt_ops_provider.project import Project, redaction
+from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.checkout import stable_path
 from dlt_ops_provider.stages.record import Run
 
@@ -51,12 +51,11 @@ class DltCompareOperator(BaseOperator):
         from dlt_ops_provider.operations.compare import compare
         from dlt_ops_provider.sources.context import SourceContext
 
-        redaction.share_with(mask_secret)
         ctx = SourceContext(Project.load(self.root, self.profile), self.source, AirflowHost(context))
         run = Run(source=self.source, trigger="airflow", resources=tuple(self.dlt_resources), dataset=self.dataset)
         run = run.replace(dag_id=context["ti"].dag_id, dag_run_id=context["ti"].run_id)
         try:
-            with redaction.masking_output():
+            with redacting_logs():
                 run, found = compare(ctx, run, repair=self.repair)
         except DltOpsError as error:
             if error.retryable:

@@ -28,6 +28,7 @@ from dlt_ops_provider.dlt_bridge.context import set_default
 from dlt_ops_provider.dlt_bridge.credentials import AwsRole
 from dlt_ops_provider.dlt_bridge.packages import use_schema
 from dlt_ops_provider.errors import (
+    MESSAGE_LEFT_OUT,
     ConfigError,
     ConnectionLostError,
     DestinationCapabilityError,
@@ -49,6 +50,8 @@ class Target:
     pipeline: dlt.Pipeline
     client: Any
     adapter: DestinationAdapter | None
+    hides_rows: bool = field(default=False, init=False)
+    """Whether the destination's own words are left out of errors, as a database quotes the row that it refuses."""
     _is_connected: bool = field(default=False, init=False)
 
     @property
@@ -84,11 +87,8 @@ class Target:
                 raise DestinationCapabilityError(f"table {table['name']!r} {reason}")
 
     @contextmanager
-    def connected(self, *, hide_rows: bool = False) -> Iterator[None]:
-        """Connect, waiting if the destination is busy. What goes wrong inside is the destination's.
-
-        With `hide_rows`, its own words are left out, as a database quotes the row that it refuses.
-        """
+    def connected(self) -> Iterator[None]:
+        """Connect, waiting if the destination is busy. What goes wrong inside is the destination's."""
         if self._is_connected:
             yield
             return
@@ -104,12 +104,15 @@ class Target:
             # dlt takes many a refusal for something that will pass.
             passing = any(isinstance(cause, TransientException) for cause in causes(error))
             passing &= not (self.adapter and any(map(self.adapter.is_refusal, causes(error))))
-            said = _without_rows(causes(error)[-1]) if hide_rows and self._is_connected else first_cause(error)
+            said = self.describe(error) if self._is_connected else first_cause(error)
             raise (ConnectionLostError if passing else DestinationError)(
                 f"destination {self.name!r}: {said}"
             ) from error
         finally:
             self._is_connected = False
+
+    def describe(self, error: BaseException) -> str:
+        return _without_rows(causes(error)[-1]) if self.hides_rows else first_cause(error)
 
     def state_id(self) -> str | None:
         """The load that last moved the cursor: None before the first, or where the destination keeps no state."""
@@ -239,7 +242,7 @@ def _without_rows(error: BaseException) -> str:
         for kind in ("table", "column", "constraint")
     )
     named = "".join(f", {kind} {name}" for kind, name in facts if name)
-    return f"{type(error).__name__}{named}; its message is left out, as it may quote a sensitive value"
+    return f"{type(error).__name__}{named}; {MESSAGE_LEFT_OUT}"
 
 
 def _replace_from_staging(destination: Destination[Any, Any]) -> None:

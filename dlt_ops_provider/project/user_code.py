@@ -68,10 +68,10 @@ def resolve(root: Path, reference: str) -> Callable[..., Any]:
     return found
 
 
-def user_code_error(kind: type[E], doing: str, error: BaseException, root: Path) -> E:
-    """Restate an exception from user code, keeping only the project's own frames."""
+def user_code_error(kind: type[E], doing: str, error: BaseException, root: Path, text: str | None = None) -> E:
+    """Restate an exception from user code, keeping only the project's own frames. `text` replaces its message."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename), root)]
-    place, text = "", "; ".join([str(error).strip(), *getattr(error, "__notes__", ())])
+    place, text = "", text or "; ".join([str(error).strip(), *getattr(error, "__notes__", ())])
     if isinstance(error, SyntaxError) and error.filename and _is_users(Path(error.filename), root):
         place, text = f" at {Path(error.filename).relative_to(root)}:{error.lineno}", error.msg
     elif frames:

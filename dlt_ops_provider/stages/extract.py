@@ -21,10 +21,9 @@ from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.packages import capabilities_of, extracted_state
 from dlt_ops_provider.dlt_bridge.resources import parent_chain
-from dlt_ops_provider.errors import ConfigError, SourceError
+from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project.redaction import redact
 from dlt_ops_provider.project.scratch import scratch
-from dlt_ops_provider.project.user_code import user_code_error
 from dlt_ops_provider.rows.normalize.drift import applied_changes
 from dlt_ops_provider.rows.package.closing import Closed, close
 from dlt_ops_provider.rows.package.package import Package
@@ -32,7 +31,7 @@ from dlt_ops_provider.rows.package.replace_safety import emptied_tables
 from dlt_ops_provider.rows.pipe.checkpoints import Checkpoints
 from dlt_ops_provider.rows.pipe.isolation import Isolation
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.rows.pipe.stream import stream
+from dlt_ops_provider.rows.pipe.stream import source_error, stream
 from dlt_ops_provider.rows.pipe.wiring import limit_rows, wire
 from dlt_ops_provider.rows.quarantine.commit import QuarantineManifest
 from dlt_ops_provider.rows.quarantine.replay import Replay, row_by_row
@@ -129,9 +128,9 @@ class Extraction:
             ctx.reader.is_full = limit_rows(source, self._steps, run.limit)
         if replay:
             replay.feed(list(self._steps), lambda name, row: ctx.reader.exclusions[name].without(row))
-        self._isolates = ctx.source.settings.isolate_resources and not (
-            run.window or run.is_replay or run.compares == "report"
-        )
+        self._hides_rows = target.hides_rows = bool(Sensitive.of(ctx.project, ctx.source))
+        is_ordinary = not (run.window or run.is_replay or run.compares == "report")
+        self._isolates = ctx.source.settings.isolate_resources and is_ordinary
         stored = restored.schema.clone() if restored.schema and self._isolates else None
         self._isolation = Isolation(self._steps, self._checks, plan.owners, stored, restored.source_state)
         self._closed: Closed | None = None
@@ -151,7 +150,7 @@ class Extraction:
                 ctx.reader.finish,
                 self._save_state,
                 ctx.project.root,
-                hides_rows=bool(ctx.source.settings.uses and self._sensitive),
+                hides_rows=self._hides_rows,
                 on_error=isolation.on_error if self._isolates else None,
             )
         self._package.quarantine.close()
@@ -273,7 +272,7 @@ class Extraction:
         for resource, pages, error in self._checkpoints.interruptions:
             if resource not in run.isolated:
                 doing = f"resource {resource!r} failed after a checkpoint of {pages:,} page(s)"
-                blamed = user_code_error(SourceError, doing, error, self._ctx.project.root)
+                blamed = source_error(doing, error, self._ctx.project.root, hides_rows=self._hides_rows)
                 log.warning("%s", redact(f"{blamed}\n{blamed.trace}".rstrip()))
                 lines.append(redact(str(blamed))[:1000])
                 names.append(resource)

@@ -87,9 +87,10 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> LoadSummary | None:
     with (
         ctx.open_target(run.dataset) as target,
         _quiet_dlt(hide_rows),
-        target.connected(hide_rows=hide_rows),
+        target.connected(),
         scratch() as folder,
     ):
+        target.hides_rows = hide_rows
         if not (adapter := target.adapter):
             if target.state_id() != load_id:
                 refuse_if_overtaken(ctx, target, run)

@@ -7,6 +7,7 @@ from functools import wraps
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import (
+    MESSAGE_LEFT_OUT,
     AlreadyLandedError,
     AssertionFailedError,
     DltOpsError,
@@ -46,8 +47,7 @@ def stage(function: Stage) -> Stage:
         except Exception as caught:
             if Sensitive.of(ctx.project, ctx.source):
                 frames = "".join(traceback.format_tb(caught.__traceback__))
-                left_out = "its message is left out, as it may quote a sensitive value"
-                error = UnexpectedError(f"{type(caught).__name__}; {left_out}\n{frames}")
+                error = UnexpectedError(f"{type(caught).__name__}; {MESSAGE_LEFT_OUT}\n{frames}")
             else:
                 error = UnexpectedError(f"{type(caught).__name__}: {caught}\n{traceback.format_exc()}")
         # Raised out here so that no earlier exception, whose text is not redacted, stays attached.

@@ -41,6 +41,7 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "uuid": UUID,
     "float": float,
     "base64": partial(base64.b64decode, validate=True),
+    "latin-1": lambda text: text.encode("latin-1"),
     "seconds": lambda text: timedelta(seconds=float(text)),
 }
 
@@ -160,6 +161,8 @@ def _as_text(value: Any) -> tuple[str, str]:
     if isinstance(value, float):
         return "float", json.dumps(value)  # NaN and Infinity are not JSON, so they go in quotes
     if isinstance(value, bytes | bytearray | memoryview):
+        if has_secret(text := bytes(value).decode("latin-1")):  # in base64, it would not be found and replaced
+            return "latin-1", text
         return "base64", base64.b64encode(value).decode()
     if isinstance(value, timedelta):
         return "seconds", str(value.total_seconds())

@@ -106,6 +106,7 @@ def quarantined_and_replayed(traces):
 
 def raised_by_the_source(traces):
     assert "OSError: ***" in traces.run(OSError(f"{SECRET} {ESCAPE}"), exit_code=1)
+    assert "ValueError: its message is left out" in traces.run(ValueError("1@private.example"), exit_code=1)
 
 
 def accepted_under_the_new_name(traces):

@@ -16,9 +16,12 @@ def test_a_replay_puts_the_secret_back_and_never_loads_a_mask(shop, traces, monk
     monkeypatch.setenv("SOURCES__TOKEN", TOKEN)
     monkeypatch.setenv("SOURCES__PIN", str(PIN))
     arguments = "token: str = dlt.secrets.value, pin: str = dlt.secrets.value"
-    shop.source("primary_key='id', write_disposition='merge'", arguments=arguments, checks=CHECKS)
+    hints = "primary_key='id', write_disposition='merge', columns={'body': {'data_type': 'binary'}}"
+    shop.source(hints, arguments=arguments, checks=CHECKS)
     rows = [{"id": f"{n}?key={TOKEN}", "amount": -1, "url": f"/{n}?key={TOKEN}", "pin": PIN} for n in range(4)]
+    rows[2]["body"] = b"\xff" + TOKEN.encode()
     traces.run(rows)
+    assert "\u00ff<secret " in str(shop.column("row_json", "_dlt_rejected"))
     traces.look_everywhere()
     traces.assert_found_only({TOKEN: (), str(PIN): ()})
     traces.run(rows[3] | {"amount": 1})
@@ -48,3 +51,4 @@ def test_a_replay_puts_the_secret_back_and_never_loads_a_mask(shop, traces, monk
         (f"2?key={TOKEN}", -1, f"/2?key={TOKEN}", PIN),
         (f"3?key={TOKEN}", 1, f"/3?key={TOKEN}", PIN),
     ]
+    assert shop.column("body")[0] == rows[2]["body"]

@@ -15,7 +15,14 @@ from dlt.pipeline.exceptions import PipelineStepFailed
 from dlt_ops_provider.dlt_bridge.failures import isolating_errors
 from dlt_ops_provider.dlt_bridge.packages import use_schema
 from dlt_ops_provider.dlt_bridge.pipes import RowHook
-from dlt_ops_provider.errors import BypassError, DestinationError, DltOpsError, SourceError, WindowError
+from dlt_ops_provider.errors import (
+    MESSAGE_LEFT_OUT,
+    BypassError,
+    DestinationError,
+    DltOpsError,
+    SourceError,
+    WindowError,
+)
 from dlt_ops_provider.project.user_code import user_code_error
 from dlt_ops_provider.rows.cursor.windows import needs_unit
 from dlt_ops_provider.rows.normalize.table_schema import LimitError
@@ -124,8 +131,11 @@ def _as_dlt_ops_error(
         return error
     if not isinstance(error, Exception):
         raise error
-    if hides_rows and isinstance(error, ValueError | TypeError | ArithmeticError | PyToArrowConversionException):
-        return SourceError(
-            f"{doing}: {type(error).__name__}; its message is left out, as it may quote a sensitive value"
-        )
-    return user_code_error(SourceError, doing, error, root)
+    return source_error(doing, error, root, hides_rows=hides_rows)
+
+
+def source_error(doing: str, error: BaseException, root: Path, *, hides_rows: bool) -> SourceError:
+    """With `hides_rows`, an error about a value is given with its place and without its message."""
+    about_a_value = ValueError | TypeError | KeyError | ArithmeticError | PyToArrowConversionException
+    text = MESSAGE_LEFT_OUT if hides_rows and isinstance(error, about_a_value) else None
+    return user_code_error(SourceError, doing, error, root, text)

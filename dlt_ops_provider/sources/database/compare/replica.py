@@ -137,7 +137,12 @@ class Replica:
         if schema.dataset.own(DELETED_AT) in schema.before:
             is_present = is_null(adapter.sql.own(DELETED_AT, "t"))
         is_ours = is_own_row(adapter, schema.dataset.schema.name, schema.table) if self.is_shared else None
-        return CopiedTable(adapter, schema, all_of(not_(is_present) if marked else is_present, is_ours))
+        return CopiedTable(
+            adapter,
+            schema,
+            all_of(not_(is_present) if marked else is_present, is_ours),
+            self.destination.target.describe,
+        )
 
     def _excused(self, rows: ColumnBatch) -> Collection[int]:
         """A row is no difference if the cursor has yet to bring it or leaves it out, or if it is in quarantine."""

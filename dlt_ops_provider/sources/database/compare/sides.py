@@ -3,7 +3,7 @@
 Columns go by the source's names on both sides.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.sql import Node, count_rows, select, verbatim
-from dlt_ops_provider.destinations.target import first_cause
 from dlt_ops_provider.errors import DestinationError
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.sources.database.columns import MYSQL, column_for
@@ -147,6 +146,7 @@ class CopiedTable:
     schema: TableSchema
     where: Node
     """The condition for the rows that stand for the source's."""
+    describe: Callable[[BaseException], str]
 
     @property
     def dialect(self) -> str:
@@ -164,14 +164,14 @@ class CopiedTable:
         return self.schema.before.get(self.stored_name(name), {}).get("data_type")
 
     def is_empty(self) -> bool:
-        with _as_destinations():
+        with self._asking():
             return not (self.schema.is_loaded and self.adapter.run(self._select([exp.Literal.number(1)]).limit(1)))
 
     def read(self, names: Sequence[str], *conditions: Node) -> Iterator[Columns]:
         present = [name for name in names if self.data_type(name)]
         if not (self.schema.is_loaded and present):
             return
-        with _as_destinations():
+        with self._asking():
             for batch in self.adapter.batches(self._select(list(map(self._readable, present)), *conditions)):
                 found = dict(zip(present, batch, strict=True))
                 yield {name: found.get(name, pa.nulls(len(batch[0]))) for name in names}
@@ -180,7 +180,7 @@ class CopiedTable:
         bucket = digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
         digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
         query = self._select([verbatim(bucket), count_rows(), verbatim(digest)], *within.conditions(self))
-        with _as_destinations():
+        with self._asking():
             return _sums(self.adapter.run(query.group_by(exp.Literal.number(1))))
 
     def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Node:
@@ -201,6 +201,14 @@ class CopiedTable:
 
     def value(self, value: Any) -> Node:
         return self.adapter.sql.value(value)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Inside an extract, any other error would pass for the source's."""
+        try:
+            yield
+        except Exception as error:
+            raise DestinationError(f"reading the copy failed: {self.describe(error)}") from error
 
     def _select(self, columns: Sequence[Node], *conditions: Node) -> Node:
         return select(columns, self.adapter.sql.table(self.schema.name, "t"), self.where.copy(), *conditions)
@@ -226,12 +234,3 @@ def _is_among(bucket: str, wanted: Collection[int | None]) -> str:
 
 def _sums(rows: Sequence[Any]) -> Sums:
     return {None if bucket is None else int(bucket): (count, int(digest)) for bucket, count, digest in rows}
-
-
-@contextmanager
-def _as_destinations() -> Iterator[None]:
-    """Inside an extract, any other error would pass for the source's."""
-    try:
-        yield
-    except Exception as error:
-        raise DestinationError(f"reading the copy failed: {first_cause(error)}") from error
