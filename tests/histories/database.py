@@ -91,7 +91,7 @@ class DatabaseHistory(History):
             self._add_repairs(package, offered)
         outcome, keys = self.model.load(package), {row.id for row in offered}
         if package.replaces and kind != "replay" and package.rejected:
-            outcome = self._with_deletes(outcome, keys, "remove")
+            outcome = self._with_deletes(outcome, keys, "remove", may_empty=bool(package.passed))
         elif kind == "run" and self.deletes:
             outcome = self._with_deletes(outcome, keys, self.deletes)
         if kind == "run" and setup.mode == "replace" and self._mirrors_already(package, outcome):
@@ -111,9 +111,9 @@ class DatabaseHistory(History):
     def _mirrors_already(self, package, outcome):
         return not outcome.error and sorted(package.versions) == sorted(row.version for row in self.model.rows)
 
-    def _with_deletes(self, outcome, keys, action):
+    def _with_deletes(self, outcome, keys, action, may_empty=False):
         present = {row.version.id for row in self.model.rows if row not in self.model.marked}
-        if present and not present & keys:  # the source looks emptied
+        if present and not (present & keys or may_empty):  # the source looks emptied
             return Outcome(self.model, error="AssertionFailedError")
         after = outcome.after
         gone = {row for row in after.rows if row.version.id not in keys}

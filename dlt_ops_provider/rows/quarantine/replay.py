@@ -149,7 +149,7 @@ class Replay:
     def _loadable(self, resource: str) -> Iterator[Candidate]:
         for candidate in self._candidates.of(resource):
             if candidate.obstacle:
-                self._leave_open(candidate.obstacle, 1)
+                self._leave_open(candidate.obstacle, [candidate])
             else:
                 yield candidate
 

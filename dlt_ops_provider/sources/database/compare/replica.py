@@ -77,7 +77,7 @@ class Replica:
         if self.destination.is_refresh or self.step.processor.mode.disposition == "replace":
             # The table keeps its rows while one is quarantined, and needs only that one's old version.
             if self.key and self.step.processor.missing.has_rejected and self._schema.is_loaded:
-                self._delete(self._comparer.keys(), "remove")
+                self._delete(self._comparer.keys(), "remove", may_empty=self.step.processor.passed > 0)
             return
         if not (cursor and self.step.processor.extract_range.has_started):
             self.apply_deletes()
@@ -183,13 +183,13 @@ class Replica:
         self._add_deletion("replace", identity, (self._stored(rows, identity) for rows in passed))
         return sum(diff.repairable for diff in diffs)
 
-    def _delete(self, keys: Diff, action: Any) -> int:
+    def _delete(self, keys: Diff, action: Any, *, may_empty: bool = False) -> int:
         """`keys` is of the whole table."""
         gone, present = keys.counts["only_in_copy"], keys.copy_rows
         if not action or ((gone or self.is_shared) and self._refuses_others_rows(policy="fail")):
             return 0
         checks = (each.check for each in self.step.processor.engine.assertions)
-        may_empty = any(isinstance(check, MinRows) and check.value == 0 for check in checks)
+        may_empty |= any(isinstance(check, MinRows) and check.value == 0 for check in checks)
         if gone and not may_empty and present - gone <= (_FEW_LEFT * present if present >= _MANY else 0):
             self._add_finding(
                 "deletes",
