@@ -58,6 +58,8 @@ def compare(name: str, resources: tuple[str, ...], dataset: str | None, repair: 
             how = "--repair reads the missing and changed rows again"
             if repair or not any(each.missing or each.changed for each in found.values()):
                 how = "rows that are only in the copy go under `deletes`, or with a full refresh"
+            if any(each.lacking_columns for each in found.values()):
+                how = "accept the new columns, and the next run fills them"
             print_styled(f"✗ {len(differing)} of {compared} table(s) differ: {', '.join(differing)}; {how}", fg="red")
     if differing:
         click.get_current_context().exit(1)

@@ -293,6 +293,10 @@ class DestinationAdapter(SqlDataset):
         """A test for the values that a column would change. `table` is its top-level one, or empty."""
         return self.inexact.get(column["data_type"] or "")
 
+    def keeps_json(self, table: TTableSchema) -> bool:
+        """Whether a table's JSON reads back with all digits of its numbers, and its null apart from SQL's."""
+        return True
+
     def unfinished_tables(self) -> list[str]:
         """Those of a load of the source that has committed, and that not all of them show yet."""
         return []

@@ -176,6 +176,7 @@ class Extraction:
         isolated = {}
         if self._isolates:
             isolated = isolation.withdraw_failed(findings, package, state.get("pipeline_state"), ctx.name)
+        findings = [each for each in findings if not (each.comparison and each.resource in isolated)]
         steps = [step for step in self._steps if step.resource.name not in isolated]
         loads = [load for load in closed.loads if load.resource not in isolated]
         if ctx.reader.reads_database or ctx.name in ctx.project.tenants:
@@ -232,7 +233,8 @@ class Extraction:
             if self._closed and not (step.is_stopped or run.limit):
                 count = rows.get(name, 0) - step.repaired if step.processor.loads else step.processor.passed
                 history = self._restored.recent_counts.get(name, ())
-                load = Load(count, history, windowed=bool(run.window), is_refresh=run.is_refresh)
+                if count or not run.compares:  # a repair that was asked for is not due to bring new rows
+                    load = Load(count, history, windowed=bool(run.window), is_refresh=run.is_refresh)
             yield from (each for each in engine.findings(load) if each.outcome == "fail" or not step.is_stopped)
             yield from engine.waiting(partial(Change.joined, capabilities=capabilities))
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, model_validator
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.sql import Node, all_of, count_rows, is_in, is_null, not_, select
+from dlt_ops_provider.destinations.sql import Node, all_of, any_of, count_rows, is_in, is_null, not_, select
 from dlt_ops_provider.destinations.statements import StoredTime, as_time
 from dlt_ops_provider.errors import AlreadyLandedError, PartialLoadError
 from dlt_ops_provider.project.redaction import redact
@@ -243,12 +243,14 @@ class Ledger:
         return self.checks_by_run(stage=ACCEPT, check_name=VOLUME)
 
     def compared_at(self) -> dict[str, datetime]:
-        """By resource, when its table was last compared whole."""
+        """By resource, when its table was last compared whole, by a run that only compared or that has landed."""
         if not self.adapter.own_columns(CHECKS):
             return {}
         sql, resource = self.adapter.sql, self.adapter.sql.own("resource_name")
         is_whole = sql.equal({"source_section": self.source, "check_name": COMPARE})
-        query = select([resource, exp.Max(this=sql.own("checked_at"))], sql.own_table(CHECKS), is_whole)
+        counts = any_of(sql.equal({"trigger_source": "compare"}), not_(is_null(sql.own("dlt_run_id"))))
+        of_such_run = is_in(sql.own("run_id"), select([sql.own("run_id")], sql.own_table(RUNS), counts))
+        query = select([resource, exp.Max(this=sql.own("checked_at"))], sql.own_table(CHECKS), is_whole, of_such_run)
         return {name: as_time(moment) for name, moment in self.adapter.run(query.group_by(resource).order_by(resource))}
 
     def fresh_at(self, *, whole: bool = False) -> datetime | None:

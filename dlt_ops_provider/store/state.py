@@ -76,8 +76,8 @@ class ReplicaState(BaseModel):
     """Where either changes, the source may be another, or have been restored."""
     lacks_row_at: str | None = None
     """The cursor's value, if the source no longer has a row with it or a later one."""
-    compared_to: list[int | str] | None = None
-    """The last key of the range that was compared last."""
+    compared_to: dict[str, str] = {}
+    """By column, the last key of the range that was compared last, as text."""
     compared_at: float = 0
     runs_to_skip: int = 0
     """Where a table has no ranges, and is compared whole."""

@@ -51,6 +51,8 @@ class TableLoad(BaseModel):
     is_overtaken: bool = False
     """For a window: whether an ordinary run has moved the cursor since its range was read."""
     rows: int = 0
+    has_repairs: bool = False
+    """Whether a comparison has added rows, which a `lag` may have brought too."""
     is_top_level: bool = True
     """False for the table of a list that its hints have given a key."""
     columnar: bool = False

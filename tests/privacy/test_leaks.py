@@ -168,7 +168,7 @@ def test_dlts_own_sources_leak_nothing_either(shop, traces, kind):
     config = 'sensitive_columns = ["email"]\nschema_contract_evolve_reason = "it is theirs"\n'
     resource = "orders_own" if kind == "database" else "shop"
     config += f'[sources.shop.dlt_ops.assertions.{resource}]\non_failure = "quarantine"\nschema = {{}}\n'
-    config += "columns.amount.non_negative = true\nmin_rows_per_load = 0"
+    config += "columns.amount.non_negative = true\nmin_rows_per_load = { value = 0, on_failure = 'fail' }"
     if kind == "database":
         shop.uses("dlt.sources.sql_database:sql_database", 'credentials = "sqlite:///app.db"', config)
     else:

@@ -121,6 +121,35 @@ def test_a_repair_repeats_no_row_of_an_appended_table(sqlite, key, config, rows)
     assert counts(shop) == (0, 0, 0 if key else 1)
 
 
+def test_a_table_without_a_key_keeps_its_types_and_repeats_no_row_for_a_new_column(sqlite):
+    sqlite("create table t (n int, price decimal(4, 2))", "insert into t values (1, 1.5), (2, 1.5), (2, 1.5)")
+    sqlite.declare(CURSOR + EVOLVE)
+    sqlite.shop.run()
+    sqlite("alter table t add w int default 7")
+    sqlite.shop.run()
+    assert [tuple(map(str, row)) for row in sqlite.shop.query("select n, price, w from t order by n")] == [
+        (n, "1.50", "7") for n in "122"
+    ]
+
+
+def test_a_change_within_the_lag_of_an_appended_table_is_repaired(sqlite):
+    shop = copied(sqlite, 'resources.t = { cursor = "n", lag = 2, write_disposition = "append" }')
+    sqlite("update t set v = 0 where id = 4")
+    assert (shop.run().rows, shop.column("v", "t"), shop.run().rows) == (1, [0, 1, 2, 3, 5], 0)
+
+
+def test_a_repaired_row_that_the_copy_has_lost_is_in_quarantine_again(sqlite, tmp_path):
+    shop, file = copied(sqlite, CURSOR + HOLD + "assertions.t.min_rows_per_load = 1"), tmp_path / "rows.jsonl"
+    sqlite("insert into t values (0, 0, -1)")
+    assert counts(shop, "--repair") == (1, 0, 0)
+    shop.cli("quarantine", "export", "-s", "shop", "-o", file)
+    file.write_text(file.read_text().replace('"v": -1', '"v": 9'))
+    shop.run(trigger="replay", repairs=file)
+    assert (shop.column("v", "t")[-1], counts(shop)) == (9, (0, 0, 0))
+    shop.query("delete from t where id = 0")
+    assert (counts(shop, "--repair"), shop.query("select state from _dlt_rejected")) == ((1, 0, 0), [("open",)])
+
+
 def test_rows_that_are_left_out_are_no_difference(upstream):
     upstream(
         "create table tmp_1 (id int)", "create table whole (id int, v int)", "insert into whole values (1, 1), (1, 1)"
@@ -172,7 +201,7 @@ def test_an_older_backup_leaves_no_mixture(upstream):
     shop = copied(upstream)
     upstream("update t set n = 8, v = 0 where id = 1", "insert into t values (9, 9, 9)")
     shop.run()
-    upstream("update t set n = 1, v = 1 where id = 1", "delete from t where id = 9")
+    upstream("update t set n = 1, v = 1 where id = 1", "delete from t where id = 9", "update t set n = 10 where id = 2")
     with pytest.raises(AssertionFailedError, match="another database or an older backup, and lacks 1 row"):
         shop.run()
     shop.run(trigger="refresh")

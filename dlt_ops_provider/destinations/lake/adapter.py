@@ -73,6 +73,9 @@ class LakeAdapter(DuckDBDialect):
     def inexact_in(self, table: TTableSchema, column: TColumnSchema) -> Callable[[Any], bool] | None:
         return table_class(table).inexact(self.dataset.client, table, column)
 
+    def keeps_json(self, table: TTableSchema) -> bool:
+        return bool(table.get("table_format")) or table.get("file_format") == "parquet"
+
     def unfinished_tables(self) -> list[str]:
         commit = self.dataset.head.read().unpublished.get(self.source or "")
         return commit.tables if commit else []

@@ -69,6 +69,11 @@ class BoundaryHashes:
         """
         return self._met_other_version or (self._met_others and self._met != self._start)
 
+    @property
+    def has_met_any(self) -> bool:
+        """Whether it has known a row at the cursor's start."""
+        return bool(self._met)
+
     def moved(self) -> None:
         self._end, self._versions, self._end_is_legacy = set(), {}, False
 

@@ -84,6 +84,7 @@ def _loads_of(package: Package, step: RowStep) -> Iterator[TableLoad]:
             cursor=cursor if table["columns"].get(cursor or "", {}).get("data_type") else None,
             reads_again=extract_range.reads_again,
             rows=rows,
+            has_repairs=bool(step.repaired),
             has_only_markers=0 < processor.passed == processor.markers,
             swaps=extract_range.is_refresh and not WriteMode.of(table).keeps_history,
             is_top_level=name in processor.tables or not rows,
@@ -164,7 +165,8 @@ def _older_versions(writer: TableWriter, loads: Sequence[TableLoad]) -> list[int
     mode, typed, load = WriteMode.of(writer.table_schema.table), writer.table_schema.typed, loads[0]
     identity, key = Identity.of(mode, load.cursor), mode.key
     if not mode.has_versions:  # several runs can have rejected one appended row, each with other values beside its key
-        key = mode.identity(load.cursor) if load.extract_range.is_replay and mode.deletes == "nothing" else ()
+        may_repeat = load.extract_range.is_replay or (load.has_repairs and load.extract_range.reads_again)
+        key = mode.identity(load.cursor) if may_repeat and mode.deletes == "nothing" else ()
     if not (key and writer.rows and typed.keys() >= set(key)):
         return []
     rows = writer.read([name for name in dict.fromkeys([*key, identity.version or ""]) if name in typed])

@@ -120,7 +120,7 @@ class DatabaseReader(Reader):
                 )
             if deletes == "mark" and (disposition_of(resource) == "replace" or not key_of(resource)):
                 raise ConfigError(f'{at}.deletes: "mark" needs a primary key, and a table that is not replaced')
-            if cursor:  # the rows at its last value are known by their keys
+            if cursor and key_of(resource):  # the rows at its last value are known by their keys
                 resource.apply_hints(columns={column: {"nullable": False} for column in key_of(resource)})
             resource.apply_hints(**catalog.comments(table))
             if numbers := self._checked_numbers(table):
@@ -136,8 +136,9 @@ class DatabaseReader(Reader):
         hints, has_key = self.hints.get(resource.name), bool(key_of(resource))
         if cursor := cursor_of(resource):
             # A cursor on the key meets no row twice but its last, which a merge would blank when a column is dropped.
-            only_adds = list(key_of(resource)) == [cursor.cursor_path] and not cursor.lag and loaded_as != "merge"
-            return "merge" if has_key and loaded_as != "append" and not only_adds else "append"
+            if list(key_of(resource)) == [cursor_column(cursor.cursor_path)]:
+                return "merge" if cursor.lag or loaded_as == "merge" else "append"
+            return "merge" if has_key and loaded_as != "append" else "append"
         if loaded_as in (None, "replace"):
             return "merge" if has_key and hints and hints.deletes == "mark" else "replace"
         return "merge" if has_key else "append"

@@ -91,12 +91,16 @@ class Replication:
     def report_dropped_tables(self, schema: Schema, is_left_out: Callable[[str], bool]) -> None:
         """For a source that reads every table that it finds."""
         destination, resources = self._destination, self._source.resources
-        if not destination.is_ordinary or destination.compares == "report" or len(resources.selected) < len(resources):
+        if not destination.is_ordinary or len(resources.selected) < len(resources):
             return
         evolves = bool(self._config.settings.schema_contract_evolve_reason)
         for table in schema.data_tables(seen_data_only=True):
             name = table.get("resource") or ""
-            if name in self._before and name not in resources and not is_left_out(name):
+            if name not in self._before or name in resources or is_left_out(name):
+                continue
+            if destination.compares == "report":
+                self._skip(name, "the source no longer has it")
+            else:
                 self.conclusion.findings += report_dropped(name, table, None, evolves=evolves)
 
     def _keep_equal(self, replica: Replica, address: str, *, has_read: bool) -> None:
@@ -134,7 +138,7 @@ class Replication:
         return None
 
     def _skip(self, name: str, reason: str) -> None:
-        comparison = Comparison(table=self._tables[name][0], not_compared=reason)
+        comparison = Comparison(table=self._tables.get(name, [name])[0], not_compared=reason)
         words = [Violation((reason,))]
         self.conclusion.findings.append(
             Finding(resource=name, check="comparable", skipped=True, violations=words, comparison=comparison)

@@ -32,7 +32,10 @@ class Snapshot:
     def rows(self, query: Any, *, in_utc: bool = True) -> Sequence[Any]:
         """A small result, as the driver gives it."""
         with self._reading(in_utc=in_utc) as connection:
-            return connection.execute(query).all()
+            try:
+                return connection.execute(query).all()
+            except sa.exc.DBAPIError as error:
+                raise error.orig or error from None  # without the query, which is long and may quote keys
 
     def close(self) -> None:
         if self._connection:

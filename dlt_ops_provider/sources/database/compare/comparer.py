@@ -1,8 +1,8 @@
 """The ways to compare a table with its copy: a range of its keys, its keys alone, and its newest rows."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import takewhile
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
-from dlt_ops_provider.sources.database.compare.diff import Diff, Layout
+from dlt_ops_provider.sources.database.compare.diff import Diff, Excuse, Excused, Layout
 from dlt_ops_provider.sources.database.compare.digests import DIALECTS
 from dlt_ops_provider.sources.database.compare.sides import Buckets, CopiedTable, KeyRange, SourceTable
 from dlt_ops_provider.sources.database.query import raw
@@ -29,8 +29,7 @@ class Comparer:
     source: SourceTable
     copy: CopiedTable
     layout: Layout
-    excuse: Callable[[ColumnBatch], Collection[int]]
-    """Picks the source's rows that the copy need not have."""
+    excuse: Excuse
     stack: ExitStack
 
     def rows(self, within: KeyRange) -> Diff:
@@ -41,7 +40,7 @@ class Comparer:
         layout = self.layout
         keys = replace(layout, types={name: layout.types[name] for name in layout.key}, identity=layout.key)
         names = list(dict.fromkeys([*layout.key, layout.cursor or layout.key[0]]))
-        return self._compare(replace(keys, cursor=None, merges=True), names, KeyRange(), lambda batch: ())
+        return self._compare(replace(keys, cursor=None, merges=True), names, KeyRange(), lambda batch: Excused())
 
     def newest(self, count: int, is_behind_cursor: Any, besides: KeyRange) -> Diff:
         """The rows that the cursor has passed last. One that was committed late is most likely among them."""
@@ -65,12 +64,16 @@ class Comparer:
         diff.counts["only_in_copy"] = 0  # such a row may only have a newer version by now
         return diff
 
-    def next_range(self, after: Sequence[Any] | None, rows: int) -> KeyRange:
+    def next_range(self, after: Mapping[str, str], rows: int) -> KeyRange:
         """So many rows of the source. It is the whole table where the two sides cannot put its keys in one order."""
         columns = list(takewhile(self._has_one_order, self._key))
         if not columns:
             return KeyRange()
-        rest = KeyRange(columns, after if after and len(after) == len(columns) else None)
+        rest = KeyRange(columns)
+        with suppress(ValueError):  # a column of text has become a number
+            if after.keys() == set(columns):
+                low = [after[name] if self.source.data_type(name) == "text" else int(after[name]) for name in columns]
+                rest = KeyRange(columns, low)
         query = self.source.select(columns, *rest.conditions(self.source)).order_by(*map(self.source.ordered, columns))
         for batch in list(self.source.read(query.offset(rows - 1).limit(2))):
             last, *following = zip(*(self.layout.stored(n, batch[n]).array.to_pylist() for n in columns), strict=True)
@@ -90,9 +93,7 @@ class Comparer:
             return self.source.orders_text() and self.copy.orders_text()
         return data_type == "bigint" or (data_type == "decimal" and self.layout.types[name].arrow.scale == 0)
 
-    def _compare(
-        self, layout: Layout, read: Sequence[str], within: KeyRange, excuse: Callable[[ColumnBatch], Collection[int]]
-    ) -> Diff:
+    def _compare(self, layout: Layout, read: Sequence[str], within: KeyRange, excuse: Excuse) -> Diff:
         """Where both engines can sum their rows, only those of the buckets that differ are read."""
         source, copy, names, diff = self.source, self.copy, list(layout.types), Diff(layout, self.stack)
         theirs, ours, equal = within.conditions(source), within.conditions(copy), 0

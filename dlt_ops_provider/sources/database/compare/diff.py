@@ -26,19 +26,21 @@ _SETTINGS: dict[str, Any] = {
 }
 _ROWS_AT_ONCE, _EXAMPLES = 50_000, 3
 _COUNTS = """
-SELECT {identity}, sum(s) AS source_rows, sum(c) AS copy_rows, sum(e) AS excused_rows,
+SELECT {identity}, sum(s) AS source_rows, sum(c) AS copy_rows,
+    bool_or(may_lack) AS may_lack, bool_or(may_differ) AS may_differ,
     sum(greatest(s - e - c, 0)) AS lacking, sum(greatest(c - s, 0)) AS surplus
 FROM (
-    SELECT {identity}, digest, sum(s) AS s, sum(1 - s) AS c, count_if(excused) AS e
+    SELECT {identity}, digest, sum(s) AS s, sum(1 - s) AS c, count_if(may_lack OR may_differ) AS e,
+        bool_or(may_lack) AS may_lack, bool_or(may_differ) AS may_differ
     FROM (
-        SELECT {identity}, hash(unfit, {values}) AS digest, 1 AS s, excused FROM source
-        UNION ALL SELECT {identity}, hash(false, {values}), 0, false FROM copy
+        SELECT {identity}, hash(unfit, {values}) AS digest, 1 AS s, may_lack, may_differ FROM source
+        UNION ALL SELECT {identity}, hash(false, {values}), 0, false, false FROM copy
     ) GROUP BY ALL
-) GROUP BY ALL HAVING lacking + surplus > 0
+) GROUP BY ALL HAVING bool_or(s <> c)
 """
 _WITH_KEY = """
-(copy_rows = 0 AND excused_rows = 0)::int AS missing,
-(source_rows * copy_rows > 0 AND excused_rows = 0 AND (surplus > 0 OR NOT {merges}))::int AS changed,
+(copy_rows = 0 AND NOT may_lack)::int AS missing,
+(source_rows * copy_rows > 0 AND NOT may_differ AND (surplus > 0 OR (lacking > 0 AND NOT {merges})))::int AS changed,
 (source_rows = 0)::int AS only_in_copy,
 true AS is_clear
 """
@@ -62,12 +64,24 @@ class Layout:
     """The key; with the cursor, where each version is appended. Without a key: the cursor, or else all columns."""
     cursor: str | None
     merges: bool
+    keeps_json: bool
+    """If not, the copy gives the fractions in JSON as floats, and JSON's null as SQL's."""
 
     def stored(self, name: str, values: Any) -> Converted:
         """As the table stores them."""
         if isinstance(values, list):
             return self.types[name].of_values(values, set(map(type, values)) - {type(None)})
         return self.types[name].of_array(values)
+
+
+class Excused(NamedTuple):
+    """The positions of the source's rows that the copy need not have, and of those that it may have otherwise."""
+
+    may_lack: Collection[int] = ()
+    may_differ: Collection[int] = ()
+
+
+Excuse = Callable[[ColumnBatch], Excused]
 
 
 class Example(NamedTuple):
@@ -87,19 +101,16 @@ class Diff:
         self._db: Any = None
         self.source_rows = self.copy_rows = 0
         self.counts: dict[Kind, int] = {"missing": 0, "changed": 0, "only_in_copy": 0}
-        self.repairable = self.cursor_went_back = 0
+        self.repairable = 0
+        self.cursor_went_back = self.lost_since = 0
+        """Changed rows whose cursor value is now earlier, and rows only in the copy that are later than those."""
 
-    def match(
-        self, source: Iterable[Columns], copy: Iterable[Columns], excuse: Callable[[ColumnBatch], Collection[int]]
-    ) -> None:
-        """`excuse` picks the source's rows that the copy need not have.
-
-        The copy is read first, so that a load which lands meanwhile cannot put it ahead of the source.
-        """
+    def match(self, source: Iterable[Columns], copy: Iterable[Columns], excuse: Excuse) -> None:
+        """The copy is read first, so that a load which lands meanwhile cannot put it ahead of the source."""
         import duckdb
 
         self._folder = self._stack.enter_context(scratch())
-        self.copy_rows = self._write("copy", (self._converted(ColumnBatch(batch), 0, ()) for batch in copy))
+        self.copy_rows = self._write("copy", (self._converted(ColumnBatch(batch), 0, Excused()) for batch in copy))
         self.source_rows = self._write("source", self._spooled(source, excuse))
         self._db = self._stack.enter_context(duckdb.connect(config=_SETTINGS | {"temp_directory": str(self._folder)}))
         for side in ("source", "copy"):
@@ -110,7 +121,9 @@ class Diff:
         """The source's rows of each identity that is missing or changed, as the source gave them."""
         if not self.repairable:
             return
-        query = f"SELECT n FROM source SEMI JOIN repairs ON {self._same('source', 'repairs')} WHERE NOT excused"
+        query = f"SELECT n FROM source SEMI JOIN repairs ON {self._same('source', 'repairs')}"
+        if not self._layout.key:
+            query += " WHERE NOT (may_lack OR may_differ)"
         pages = self._db.sql(f"{query} ORDER BY n").to_arrow_reader(_ROWS_AT_ONCE)
         numbers = chain.from_iterable(page["n"].to_pylist() for page in pages)
         with (self._folder / "spool").open("rb") as spool:
@@ -151,7 +164,7 @@ class Diff:
         newest = ""
         if layout.merges and cursor and layout.types[layout.cursor or ""].data_type != "text":
             # A key that the user has named may have many versions in the source too.
-            newest = f"QUALIFY excused OR rank() OVER (PARTITION BY {identity} ORDER BY {cursor} DESC) = 1"
+            newest = f"QUALIFY may_differ OR rank() OVER (PARTITION BY {identity} ORDER BY {cursor} DESC) = 1"
         run(f"CREATE VIEW source AS FROM source_file {newest}; CREATE VIEW copy AS FROM copy_file")
         counts = _COUNTS.format(identity=identity, values=self._listed(layout.types))
         kinds = _WITH_KEY.format(merges=layout.merges) if layout.key else _WITHOUT_KEY
@@ -167,12 +180,14 @@ class Diff:
         *totals, self.repairable = (int(each or 0) for each in run(f"SELECT {sums} FROM differences").fetchall()[0])
         self.counts = dict(zip(self.counts, totals, strict=True))
         if self.counts["changed"] and cursor and layout.merges:
-            (self.cursor_went_back,) = run(
-                f"SELECT count(*) FROM repairs AS d JOIN source AS s ON {self._same('s', 'd')} "
-                f"JOIN copy AS t ON {self._same('t', 'd')} WHERE s.{cursor} < t.{cursor}"
+            self.cursor_went_back, self.lost_since = run(
+                f"WITH back AS (SELECT s.{cursor} FROM repairs AS d JOIN source AS s ON {self._same('s', 'd')} "
+                f"JOIN copy AS t ON {self._same('t', 'd')} WHERE s.{cursor} < t.{cursor}) "
+                f"SELECT (SELECT count(*) FROM back), count(*) FROM differences AS d JOIN copy AS t "
+                f"ON {self._same('t', 'd')} WHERE only_in_copy > 0 AND t.{cursor} > (SELECT max({cursor}) FROM back)"
             ).fetchall()[0]
 
-    def _spooled(self, source: Iterable[Columns], excuse: Callable[[ColumnBatch], Collection[int]]) -> Iterator[Any]:
+    def _spooled(self, source: Iterable[Columns], excuse: Excuse) -> Iterator[Any]:
         """Keeps each batch as it is too. A row's number `n` is that of its batch, and then its position in 32 bits."""
         self._offsets: list[int] = []
         with (self._folder / "spool").open("wb") as spool:
@@ -182,18 +197,22 @@ class Diff:
                 batch = ColumnBatch(columns)
                 yield self._converted(batch, number << 32, excuse(batch))
 
-    def _converted(self, batch: ColumnBatch, first: int, excused: Collection[int]) -> Any:
-        flags = {"unfit": np.zeros(len(batch), bool), "excused": np.zeros(len(batch), bool)}
-        flags["excused"][list(excused)] = True
+    def _converted(self, batch: ColumnBatch, first: int, excused: Excused) -> Any:
+        flags = {name: np.zeros(len(batch), bool) for name in ("unfit", *excused._fields)}
+        for name, positions in excused._asdict().items():
+            flags[name][list(positions)] = True
         arrays = {}
         for name, kind in self._layout.types.items():
             converted = self._layout.stored(name, batch.columns[name])
             flags["unfit"][list(converted.failures)] = True
-            arrays[self._names[name]] = _json_texts(converted.array) if kind.data_type == "json" else converted.array
+            arrays[self._names[name]] = converted.array
+            if kind.data_type == "json":
+                texts = [_json_text(each, exact=self._layout.keeps_json) for each in converted.array.to_pylist()]
+                arrays[self._names[name]] = pa.array(texts, pa.string())
         return pa.table({"n": first + np.arange(len(batch)), **flags, **arrays})
 
     def _write(self, side: str, tables: Iterable[Any]) -> int:
-        empty, rows = self._converted(ColumnBatch(dict.fromkeys(self._names, pa.nulls(0))), 0, ()), 0
+        empty, rows = self._converted(ColumnBatch(dict.fromkeys(self._names, pa.nulls(0))), 0, Excused()), 0
         with pq.ParquetWriter(self._folder / side, empty.schema, use_dictionary=False) as writer:
             for table in tables:
                 writer.write_table(table)
@@ -208,14 +227,13 @@ class Diff:
         return " AND ".join(f"{left}.{column} IS NOT DISTINCT FROM {right}.{column}" for column in columns)
 
 
-def _json_texts(array: Any) -> Any:
-    """Each in one spelling. A destination may sort keys, and write 1e2 as 100."""
-    return pa.array([None if each is None else _json_text(each) for each in array.to_pylist()], pa.string())
-
-
-def _json_text(value: Any) -> str:
+def _json_text(value: Any, *, exact: bool) -> str | None:
+    """In one spelling. A destination may sort keys, and write 1e2 as 100."""
+    if value is None or (value == "null" and not exact):
+        return None
     if isinstance(value, str):
-        value = json.loads(value, parse_float=_json_number, parse_int=_json_number)
+        fraction = _json_number if exact else lambda text: _json_number(repr(float(text)))
+        value = json.loads(value, parse_float=fraction, parse_int=_json_number)
     return json.dumps(value, sort_keys=True, default=str)
 
 

@@ -25,7 +25,7 @@ class Compared:
 
 
 def whole(comparer: Comparer, state: ReplicaState) -> Compared:
-    state.compared_to, state.compared_at = None, time.time()
+    state.compared_to, state.compared_at = {}, time.time()
     return Compared([comparer.rows(KeyRange())], is_whole=True, ends_a_round=True)
 
 
@@ -45,7 +45,8 @@ def next_rows(comparer: Comparer, state: ReplicaState, compare_rows: int | None,
         return found
     else:
         found = Compared([comparer.rows(within)], ends_a_round=within.high is None)
-        state.compared_to, state.compared_at = list(within.high) if within.high else None, time.time()
+        state.compared_to = dict(zip(within.columns, map(str, within.high or ()), strict=False))
+        state.compared_at = time.time()
     has_rows = any(diff.copy_rows for diff in found.diffs) or not comparer.copy.is_empty()
     if not has_rows or any(map(_hints_at_more, found.diffs)):
         return whole(comparer, state)

@@ -1,9 +1,10 @@
 """Keeps a table's copy equal to its source. Once the cursor has read what is new, it compares, repairs and deletes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -25,7 +26,7 @@ from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.superseding import OpenRows
 from dlt_ops_provider.sources.database.compare import pace
 from dlt_ops_provider.sources.database.compare.comparer import Comparer
-from dlt_ops_provider.sources.database.compare.diff import Diff, Example, Layout
+from dlt_ops_provider.sources.database.compare.diff import Diff, Example, Excused, Layout
 from dlt_ops_provider.sources.database.compare.pace import Compared
 from dlt_ops_provider.sources.database.compare.sides import CopiedTable, SourceTable
 from dlt_ops_provider.sources.database.query import behind
@@ -62,7 +63,7 @@ class Replica:
 
     def apply_deletes(self) -> None:
         """For a table that this run has read whole, or whose values cannot be compared."""
-        if self._schema.is_loaded and self.key and (self.deletes or self.destination.compares):
+        if self.key and (self.destination.compares or (self.deletes and self._schema.is_loaded)):
             keys = self._comparer.keys()
             keys.counts["missing"], deleted = 0, self._delete(keys, self.deletes)
             if self.destination.compares:
@@ -99,16 +100,19 @@ class Replica:
         if compared.is_whole and not (is_asked or self.deletes):
             diff = compared.diffs[0]
             is_elsewhere = before.address not in (None, state.address) and diff.repairable > 0
-            signs = has_moved + is_news + bool(diff.cursor_went_back) + is_elsewhere
+            signs = has_moved + is_news + bool(diff.cursor_went_back) + bool(diff.lost_since) + is_elsewhere
             if signs >= 2 and diff.counts["only_in_copy"]:
                 self._refuse_mixture(diff)
                 return
-        repaired = self._repair(compared.diffs)
+        has_other_columns = bool(before.columns) and set(before.columns) != set(state.columns)
+        repaired = self._repair(compared.diffs, self._read_in_another_shape() if has_other_columns else [])
         deleted = self._delete(keys, self.deletes) if keys else 0
         if self.deletes:
             self._supersede_quarantined()
         if compared.diffs:
             self._conclude(compared, repaired=repaired, deleted=deleted)
+        else:
+            self._waiting_columns(only_reports=False)
 
     @cached_property
     def _schema(self) -> Any:
@@ -120,10 +124,11 @@ class Replica:
         found = {name: self._schema.known_type(self._schema.names.of((name,))) for name in self.source.names}
         types, mode = {name: kind for name, kind in found.items() if kind}, self.step.processor.mode
         cursor = cursor_column(self.step.cursor.path) if self.step.cursor else None
-        identity = list(self.key)
+        adapter, identity = self.destination.target.adapter, list(self.key)
+        keeps_json = bool(adapter and adapter.keeps_json(self._schema.table))
         if cursor and cursor not in identity and not (self.key and mode.deletes != "nothing"):
             identity.append(cursor)
-        return Layout(types, list(self.key), identity or list(types), cursor, mode.has_versions)
+        return Layout(types, list(self.key), identity or list(types), cursor, mode.has_versions, keeps_json)
 
     @cached_property
     def _comparer(self) -> Comparer:
@@ -144,12 +149,19 @@ class Replica:
             self.destination.target.describe,
         )
 
-    def _excused(self, rows: ColumnBatch) -> Collection[int]:
-        """A row is no difference if the cursor has yet to bring it or leaves it out, or if it is in quarantine."""
-        excused = set(self._quarantined.find(rows))
+    def _excused(self, rows: ColumnBatch) -> Excused:
+        """A row is no difference if it is in quarantine, or if the cursor has yet to bring it or leaves it out."""
+        known = self._quarantined.find(rows)
+        # A replay has loaded a repaired row with other values, and with another key if it had none.
+        has_key = pc.is_valid(self._row_ids(rows)).to_pylist() if known and self.key else [True] * len(rows)
+        may_lack = {at for at, found in known.items() if not (has_key[at] and all(row.is_repaired for row in found))}
+        may_differ = set(known)
         if self.step.cursor and (self.step.processor.extract_range.has_started or self._schema.is_loaded):
-            excused |= set(range(len(rows))) - self.step.passed_by_cursor(rows)
-        return excused
+            unread = set(range(len(rows))) - self.step.passed_by_cursor(rows)
+            may_lack |= unread
+            if self._layout.merges:  # an append would skip a row whose key and cursor value it has
+                may_differ |= unread
+        return Excused(may_lack, may_differ)
 
     @cached_property
     def _quarantined(self) -> Any:
@@ -174,13 +186,20 @@ class Replica:
             lacking += pc.sum(pc.invert(pc.is_in(self._row_ids(old), self._open_rows["row_id"]))).as_py() or 0
         return lacking > sum(diff.counts["missing"] for diff in compared.diffs)
 
-    def _repair(self, diffs: Sequence[Diff]) -> int:
+    def _read_in_another_shape(self) -> list[list[Any]]:
+        """The cursor values of this run's rows, where nothing else tells that those at its start have come again."""
+        writer, cursor = self.step.processor.package.writer.tables.get(self._schema.name), self.step.cursor
+        if self.key or not (writer and writer.rows and cursor) or cursor.boundary.has_met_any:
+            return []
+        return [[writer.read([self._schema.names.of((cursor.column,))]).column(0).unique()]]
+
+    def _repair(self, diffs: Sequence[Diff], also_replaced: list[list[Any]]) -> int:
         """Send the rows through the gate. Those that pass take the place of the table's rows with their identity."""
-        if not any(diff.repairable for diff in diffs) or self._refuses_others_rows(policy="warn"):
+        if not (also_replaced or any(diff.repairable for diff in diffs)) or self._refuses_others_rows(policy="warn"):
             return 0
         identity = self._layout.identity
         passed = (self.step.repair(rows) for diff in diffs for rows in diff.rows_to_repair())
-        self._add_deletion("replace", identity, (self._stored(rows, identity) for rows in passed))
+        self._add_deletion("replace", identity, chain(also_replaced, (self._stored(rows, identity) for rows in passed)))
         return sum(diff.repairable for diff in diffs)
 
     def _delete(self, keys: Diff, action: Any, *, may_empty: bool = False) -> int:
@@ -199,11 +218,13 @@ class Replica:
             return 0
         if gone and self.has_new_window():
             return 0  # its rows can be newer than this run's view of the source, so the next run decides
+        if action == "mark" and not self._schema.known_type(marker := self._schema.dataset.own(DELETED_AT)):
+            self._schema.add(marker, {"data_type": "timestamp", "nullable": True})  # a contract's model lacks it
         batches: list[Iterable[Sequence[Any]]] = [keys.keys_only_in_copy()]
         if action == "remove" and self._schema.dataset.own(DELETED_AT) in self._schema.before:
             marked = self._copy(marked=True).read(self.key)
             batches.append(self._stored(ColumnBatch(rows), self.key) for rows in marked)
-        self._add_deletion(action, self.key, (columns for each in batches for columns in each))
+        self._add_deletion(action, self.key, chain(*batches))
         return gone
 
     def _supersede_quarantined(self) -> None:
@@ -283,7 +304,10 @@ class Replica:
         """An ordinary run says nothing of the rows that are only in the copy, as they are meant to stay or to go."""
         diffs, is_asked = compared.diffs, bool(self.destination.compares)
         found = Comparison(table=self._schema.name, repaired=repaired, deleted=deleted)
-        found.rows, found.lacking_columns = sum(diff.source_rows for diff in diffs), self._waiting_columns(fails)
+        found.rows, found.lacking_columns = (
+            sum(diff.source_rows for diff in diffs),
+            self._waiting_columns(only_reports=fails),
+        )
         found.missing, found.changed, found.only_in_copy = (
             sum(diff.counts[kind] for diff in diffs) for kind in ("missing", "changed", "only_in_copy")
         )
@@ -304,7 +328,7 @@ class Replica:
             )
         )
 
-    def _waiting_columns(self, only_reports: bool) -> list[str]:
+    def _waiting_columns(self, *, only_reports: bool) -> list[str]:
         """The new columns that have values, in a frozen table. One such row goes to the gate, which says so."""
         if self.step.processor.target_table(None, None, columnar=True).contract["columns"] != "freeze":
             return []
@@ -312,7 +336,7 @@ class Replica:
         for name in [name for name in self.source.names if name not in self._layout.types]:
             query = self.source.select(self.source.names, self.source.table.c[name].is_not(None)).limit(1)
             for rows in list(map(ColumnBatch, self.source.read(query))):
-                if not (waiting or only_reports or self.step.processor.rejected or self._excused(rows)):
+                if not (waiting or only_reports or self.step.processor.rejected or self._excused(rows).may_lack):
                     self.step.repair(rows)
                 waiting.append(name)
         return waiting
