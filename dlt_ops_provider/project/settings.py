@@ -106,6 +106,7 @@ class ResourceHints(ConfigSection):
     table_format: Annotated[str, one_of(("delta", "iceberg"))] | None = None
     file_format: Annotated[str, one_of(("parquet", "jsonl", "csv"))] | None = None
     exclude_columns: list[Name] = Field(default_factory=list)
+    ignore_in_response: list[Name] = Field(default_factory=list)
     deletes: Annotated[str, one_of(("mark", "remove"))] | None = None
     where: Name | None = None
     rewritten: Annotated[str, one_of(("replace", "add"))] | None = None

@@ -15,6 +15,7 @@ from dlt.extract.reference import SourceFactory
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source, redaction
 from dlt_ops_provider.sources.reader import Reader
+from dlt_ops_provider.sources.rest import RestReader
 from dlt_ops_provider.sources.secrets import source_secrets
 
 
@@ -38,6 +39,8 @@ def build(function: Any, project: Project, config: Source, *, offline: bool) -> 
         from dlt_ops_provider.sources.database import DatabaseReader
 
         reader = DatabaseReader(project, config, offline=offline)
+    elif (config.settings.uses or "").startswith("dlt.sources.rest_api"):
+        reader = RestReader(project, config)
     return reader.build(function, _arguments(project, config)), reader
 
 

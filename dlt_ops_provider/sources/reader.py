@@ -1,4 +1,4 @@
-"""What `uses` adds to one of dlt's own sources. This is for any source; databases and files have more."""
+"""What `uses` adds to one of dlt's own sources. This is for any source; APIs, databases and files have more."""
 
 import inspect
 import logging
@@ -15,7 +15,6 @@ from dlt.extract.reference import SourceFactory
 
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.dlt_bridge.incremental import allow_rest_cursors_without_parameter
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, open_arguments, parent_chain
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source
@@ -77,7 +76,6 @@ class Reader:
 
     def __init__(self, project: Project, config: Source) -> None:
         self.project, self.config = project, config
-        self._is_rest = (config.settings.uses or "").startswith("dlt.sources.rest_api")
         self.hints: dict[str, ResourceHints] = {}
         self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
         self.defaulted: set[str] = set()
@@ -90,8 +88,6 @@ class Reader:
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         """Call a source or a resource with the arguments of its section."""
         name = self.config.name
-        if self._is_rest:
-            allow_rest_cursors_without_parameter()
         if isinstance(function, SourceFactory):
             made = function.clone(name=name, section=name)(**take(arguments, function))
         else:
@@ -166,12 +162,6 @@ class Reader:
 
     def appends_again(self, resource: str, *, is_new: bool) -> None:
         where = f"[sources.{self.config.name}.dlt_ops.resources.{resource}]"
-        if is_new and self._is_rest:
-            raise ConfigError(
-                f"resource {resource!r} has no key, cursor or write_disposition, so each run would append all of its "
-                f'rows again. Under {where}, set write_disposition = "replace" to mirror it, a primary_key to merge '
-                'it, a cursor to add what is new, or write_disposition = "append" to keep the copy of every run'
-            )
         log.warning(
             "Resource %r has no cursor and no key, so each run appends all of its rows again; "
             "set its cursor, primary_key or write_disposition under %s",
