@@ -80,6 +80,8 @@ class Reader:
         self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
         self.defaulted: set[str] = set()
         """The resources whose disposition nobody has chosen."""
+        self.paged: set[str] = set()
+        """The resources that are read in many requests, between which their rows can change."""
         self.is_full: Callable[[], bool] = lambda: False
         """Whether the run has all the rows that its limit allows."""
         self.opened = ExitStack()

@@ -299,6 +299,8 @@ class Extraction:
         cut_short |= {step.resource.name for step in self._steps if step.resource.limit}
         lacking = cut_short | {step.resource.name for step in self._steps if step.processor.rejected}
         for step in self._steps:
+            if step.resource.name in self._ctx.reader.paged:
+                step.hold_cursor_back(self._run.started_at.replace(microsecond=0))
             if not step.is_stopped:
                 step.save_state(is_whole=step.resource.name not in cut_short)
         with SourceState.edit(dlt.current.source_state()) as state:

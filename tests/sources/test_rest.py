@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from email.utils import formatdate
 
 import pytest
@@ -78,6 +78,8 @@ def test_a_response_that_is_not_a_page_of_rows_fails_by_name(api):
             {"errors": [{"message": "timed out"}], "data": ROWS},
             r'timed out.*ignore_in_response = \["errors"',
         ),
+        "timed_out": ({"timed_out": True, "hits": {"hits": ROWS}}, "timed_out"),
+        "other": ({"maintenance": "until noon"}, "no list, but an object with the fields maintenance"),
         "bare_list": ([{"errorCode": "LIMIT", "message": "Too many"}], "Too many"),
         "in_meta": ({"meta": {"code": 429}, "data": []}, "429"),
         "message": ({"Note": "Five calls a minute"}, "Five calls"),
@@ -110,7 +112,14 @@ def test_a_response_that_is_not_a_page_of_rows_fails_by_name(api):
 
 
 def test_empty_results_and_rows_that_look_like_errors_are_no_failure(api):
-    empty = [[], {}, {"data": [], "errors": []}, {"data": None}, {"kind": "list", "total": 0}, Reply(status=204)]
+    empty = [
+        [],
+        {},
+        {"data": [], "errors": [], "message": "None found"},
+        {"data": None},
+        {"kind": "list", "total": 0},
+        Reply(status=204),
+    ]
     for at, reply in enumerate(empty):
         api.add(f"found_{at}", lambda asked, reply=reply: reply)
         api.add(f"selected_{at}", lambda asked, reply=reply: reply, data_selector="data[*]", paginator=OFFSET)
@@ -118,9 +127,20 @@ def test_empty_results_and_rows_that_look_like_errors_are_no_failure(api):
     api.add("people", {"warnings": [], "error": None, "teams": [{"id": 9}], "people": ROWS})
     api.add("groups", {"all": [{"of": ROWS[:3]}, {"of": ROWS[3:]}]}, data_selector="all[*].of")
     api.add("warned", {"errors": ["one author is gone"], "total": 9, "data": ROWS})
+    api.add("left_out", {"region": "EU"}, data_selector="data")
+    api.add("rates", {"eur": 1, "usd": 2}, data_selector="$")
+    api.add(
+        "by_id",
+        then({"data": {"7": ROWS[6]}}, {"data": {row["id"]: row for row in ROWS[:6]}, "next": "b"}),
+        data_selector="data.*",
+        paginator=CURSOR,
+    )
     api.add("text", Reply('[{"id": "Zoë"}]'.encode(), headers={"Content-Type": "text/plain"}))
-    api.declare('resources.warned.ignore_in_response = ["errors", "total"]')
-    assert api.shop.run().rows == 23
+    api.declare(
+        'resources.warned.ignore_in_response = ["errors", "total"]\nresources.left_out.ignore_in_response = ["data"]'
+    )
+    assert api.shop.run().rows == 31
+    assert (api.landed("rates", "usd"), api.landed("by_id")) == ([2], IDS)
     assert [api.landed(name) for name in ("job", "people", "groups", "warned", "text")] == [[1], IDS, IDS, IDS, ["Zoë"]]
 
 
@@ -193,6 +213,12 @@ def test_paging_that_repeats_or_ends_early_fails_by_name(api):
     api.add("page_lost", pages(([1, 2, 3, 4, 5], 4), ([], 4)), paginator=NUMBERED)
     api.add("deleted", pages(([1, 2, 3], 6), ([5, 6], 5)), paginator=OFFSET)
     api.add("resorted", pages(([1, 2, 3], 6), ([5, 6, 1], 6)), paginator=OFFSET, hints=key)
+    api.add(
+        "unsorted",
+        in_turn(ROWS[:3], [*ROWS[4:6], {"id": 1, "n": 2}], []),
+        paginator=OFFSET | {"total_path": ""},
+        hints=key,
+    )
     api.add("no_total", {"data": ROWS}, paginator=OFFSET)
     api.add("no_key", in_turn([{"n": 1}, {"n": 2}], [{"n": 2}, {"n": 3}]), paginator=OFFSET | {"total_path": ""})
     expected = dict.fromkeys(["ignores_page", "ignores_offset", "cycle", "self_link"], "same rows") | {
@@ -205,6 +231,7 @@ def test_paging_that_repeats_or_ends_early_fails_by_name(api):
         "page_lost": r"2 page\(s\), and 'total' says 4",
         "deleted": "moved between pages",
         "resorted": "moved between pages",
+        "unsorted": "on two pages",
         "no_total": "total_path 'total'",
         "no_key": "primary_key",
     }
@@ -321,6 +348,22 @@ def test_a_key_and_a_cursor_merge_through_a_window_a_replay_and_a_failed_run(api
     shop.run()
     assert shop.query("select id, amount from orders order by 1") == [(1, 5), (2, 6), (3, -1), (4, 1)]
     assert (api.landed("notes"), api.landed("orders__lines", "n")) == ([1, 2, 3, 4], [3, 4, 5, 6])
+
+
+def test_a_row_that_changes_behind_the_page_being_read_comes_with_the_next_run(api, shop):
+    rows = [order(n, 1) for n in (1, 2, 3)]
+
+    def route(asked):
+        if len(api.server.asked) == 2:
+            for row, seconds in ((rows[0], 1), (rows[2], 2)):
+                row.update(amount=2, at=f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%SZ}")
+        return since(rows)(asked)
+
+    api.add("orders", route, hints={"primary_key": "id"}, paginator=OFFSET, incremental=SINCE)
+    api.declare()
+    shop.run()
+    shop.run()
+    assert shop.query("select id, amount from orders order by 1") == [(1, 2), (2, 1), (3, 2)]
 
 
 def test_a_table_that_was_appended_goes_on_until_a_full_refresh(api, shop, caplog):

@@ -224,6 +224,15 @@ class Cursor:
                     self._replayed_to = value
         self.boundary.add_ahead(rows, far)
 
+    def hold_back(self, moment: datetime) -> None:
+        """End no later than `moment`. A row can change after it was read, and before one that is read later does."""
+        clock, stored = self._bounds.clock, self._state.get("last_value")
+        with suppress(ValueError, UnitNeededError):  # it is no time
+            if self._has_moved and self._function is max and clock.instant(self._last) > moment:
+                held = clock.around(self._last, moment, moment)[0]
+                self._last = stored if stored is not None and clock.instant(stored) > moment else held
+                self.boundary.moved()
+
     def save(self, *, is_whole: bool = True) -> None:
         """Write the state. After the whole of a scheduler's interval, the next run starts at its end."""
         if not self._keeps_state:

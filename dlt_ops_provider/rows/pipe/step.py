@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import dlt
@@ -171,6 +172,12 @@ class RowStep:
                 typed = Batch(waiting.typed) if self.validator else given
                 self.pass_on(FilteredBatch(given, typed, {}, waiting.metas, waiting.form))
                 self._waiting = _Waiting(waiting.form)
+
+    def hold_cursor_back(self, moment: datetime) -> None:
+        """Only where the rows that then come again are merged, with all that is made of them."""
+        modes = [*self.processor.fed_modes, *([self.processor.mode] if self.processor.loads else [])]
+        if self.cursor and all(mode.has_versions for mode in modes):
+            self.cursor.hold_back(moment)
 
     def save_state(self, *, is_whole: bool) -> None:
         if memory := self.processor.engine.memory:

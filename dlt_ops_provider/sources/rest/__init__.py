@@ -102,4 +102,5 @@ def check_responses(source: DltSource, reader: Reader) -> None:
             ignored=frozenset(map(bare, reader.hints.get(name, ResourceHints()).ignore_in_response)),
             hides_values=bool(Sensitive.of(reader.project, config)),
         )
+        reader.paged.add(name)
         client.paginate = partial(paginate, endpoint)  # type: ignore[method-assign]

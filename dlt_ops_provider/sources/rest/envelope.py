@@ -17,6 +17,7 @@ ERRORS = _names(
 STATUSES = _names("status statuscode code result stat responsecode")
 MESSAGES = _names("message messages msg errmsg detail details reason note information")
 _SUCCESS = _names("ok success succeeded successful issuccess")
+_PARTIAL = _names("incompleteresults partialresults timedout truncated")
 _FAILED = _names("error err fail failed failure unauthorized forbidden")
 _MORE = _names("hasmore hasnext hasnextpage more moreresults morerecords moreitemsincollection")
 _LAST = _names("islast islastpage done")
@@ -35,7 +36,9 @@ _OTHERS = _names(
     "timestamp time took version apiversion requestid traceid documentationurl warnings odatacontext "
     "resultsizeestimate count nextsynctoken jsonrpc"
 )
-USUAL = ERRORS.union(STATUSES, MESSAGES, _SUCCESS, _MORE, _LAST, _NEXT, TOTALS, PAGE_TOTALS, _SECTIONS, _OTHERS)
+USUAL = ERRORS.union(
+    STATUSES, MESSAGES, _SUCCESS, _PARTIAL, _MORE, _LAST, _NEXT, TOTALS, PAGE_TOTALS, _SECTIONS, _OTHERS
+)
 """The fields that are about a response, and are no data."""
 
 _NOTHING = ("", "0", "none", "null", "false", "ok", "success")
@@ -81,7 +84,7 @@ class Envelope:
     @property
     def said(self) -> dict[str, Any]:
         """All that could explain a failure."""
-        return dict(self.named(ERRORS | STATUSES | MESSAGES | _SUCCESS))
+        return dict(self.named(ERRORS | STATUSES | MESSAGES | _SUCCESS | _PARTIAL))
 
     @property
     def error(self) -> Field | None:
@@ -90,7 +93,7 @@ class Envelope:
             text = str(value).lower() if isinstance(value, str | int) else ""
             if name in ERRORS and _reports_error(value):
                 return field
-            if name in _SUCCESS and text in ("false", "0"):
+            if (name in _SUCCESS and text in ("false", "0")) or (name in _PARTIAL and value is True):
                 return field
             if name in STATUSES and (text in _FAILED or re.fullmatch(r"[45]\d\d", text)):
                 return field

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlt.common.jsonpath import TJsonPath, compile_path
 from dlt.sources.helpers.rest_client.detector import RECORD_KEY_PATTERNS, find_all_lists
-from jsonpath_ng import Child, Fields, Root, Slice
+from jsonpath_ng import Child, Fields, Index, Root, Slice
 from jsonpath_ng.ext.filter import Filter
 
 from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
@@ -41,15 +41,17 @@ class PageReader:
     def read(self, body: Any, headers: dict[str, str]) -> Page:
         """`headers` count as fields of the envelope."""
         steps = self._detect(body) if self._steps is None else self._steps
-        found, around, listed, is_missing = _follow(steps, body)
+        found, around, listed = _follow(steps, body)
         own = [bare(name) for step in steps if isinstance(step, Fields) for name in step.fields]
         enclosing = [each for each in around if not is_record(each)]
         envelope = Envelope([*enclosing, headers], self._endpoint.ignored.union(own))
         self._refuse_error(envelope)
-        if is_missing:
-            self._require_blank(around[-1] if around else body, envelope, steps)
+        if found is None:
+            if self._endpoint.ignored.isdisjoint(own):
+                self._require_blank(around[-1] if around else body, envelope, steps)
+            self._refuse_message(envelope)
             return Page([], envelope, 0, lacks_list=True)
-        if listed is not None or len(found) != 1 or isinstance(found[0], list):
+        if found != [None] and (not all(map(_finds_one, steps)) or isinstance(found[0], list)):
             page = self._list_page(found, listed, envelope, is_whole_body=not steps)
         else:
             page = self._object_page(found[0], envelope, headers, is_whole_body=not steps)
@@ -60,6 +62,7 @@ class PageReader:
     def _list_page(
         self, found: list[Any], listed: list[Any] | None, envelope: Envelope, *, is_whole_body: bool
     ) -> Page:
+        found = [each for each in found if each is not None]
         are_lists = all(isinstance(each, list) for each in found)
         if are_lists and (len(found) == 1 or all(isinstance(row, dict) for each in found for row in each)):
             found = [row for each in found for row in each]
@@ -74,18 +77,22 @@ class PageReader:
             return Page([], envelope, 0, lacks_list=is_whole_body)
         if not isinstance(value, dict):
             raise ResponseError("got a single value in place of rows", _SELECT, said=value)
-        inner = self._as_envelope(value, is_expected=self._steps is not None and not self._has_had_list)
+        is_expected = self._steps is not None and not self._has_had_list
+        inner, has_key = self._as_envelope(value, is_expected=is_expected), is_record(value, self._endpoint.key)
         self._refuse_error(inner)
-        if self._is_blank(value) and not is_record(value, self._endpoint.key):
+        if self._is_blank(value) and not has_key:
             self._refuse_message(inner)
             total = inner.total
             has_null_list = any(item is None and bare(name) not in USUAL for name, item in value.items())
-            if self._steps is None and (has_null_list or inner.more or inner.next or (total and not total.value)):
+            if not is_expected and (has_null_list or inner.more or inner.next or (total and not total.value)):
                 return Page([], inner, 0, lacks_list=True)
+        if self._steps is None and not has_key:
+            advice = f'{_SELECT}, or to "$" if that object is the one row'
+            raise ResponseError(f"got no list, but an object with {_fields(value)}", advice, said=inner.said)
         if self._has_had_list:
             raise ResponseError(f"got an object with {_fields(value)}, where earlier pages had a list", _SELECT)
         lists = [each for name, each in value.items() if name in RECORD_KEY_PATTERNS and isinstance(each, list)]
-        if lists and is_whole_body and not is_record(value, self._endpoint.key):  # a whole page, taken for one row
+        if lists and is_whole_body and not has_key:  # a whole page, taken for one row
             return Page([value], Envelope([value, headers], self._endpoint.ignored), len(lists[0]))
         return Page([value], envelope, 1, is_object=True)
 
@@ -106,7 +113,6 @@ class PageReader:
             has = _fields(last) if is_object else "a list" if isinstance(last, list) else "a single value"
             found = f"got nothing at {'.'.join(map(str, steps))!r}, but {has}"
             raise ResponseError(found, _SELECT, said=envelope.said or (last if isinstance(last, str) else None))
-        self._refuse_message(envelope)
 
     def _refuse_error(self, envelope: Envelope) -> None:
         if error := envelope.error:
@@ -141,21 +147,29 @@ def _steps(path: Any) -> list[Any]:
     return [] if isinstance(path, Root) else [path]
 
 
-def _follow(steps: list[Any], body: Any) -> tuple[list[Any], list[dict[str, Any]], list[Any] | None, bool]:
-    """What a selector finds, the objects on its way, the first list that it goes through, and whether it misses."""
-    found, around, listed = [body], [], None
+def _finds_one(step: Any) -> bool:
+    """False for one such as `[*]`, whose matches are a list even when there is one."""
+    return isinstance(step, Index) or (isinstance(step, Fields) and len(step.fields) == 1 and step.fields[0] != "*")
+
+
+def _follow(steps: list[Any], body: Any) -> tuple[list[Any] | None, list[dict[str, Any]], list[Any] | None]:
+    """What a selector finds (None if its path is not there), the objects on its way, and the list that it runs over."""
+    around: list[dict[str, Any]] = []
+    found, listed = [body], None
     for step in steps:
         if listed is None and len(found) == 1:
-            if isinstance(found[0], dict):
-                around.append(found[0])
-            elif isinstance(found[0], list) and isinstance(step, Slice | Filter):
-                listed = found[0]
-            elif around and not found[0]:
-                return [None], around, None, False
+            value = found[0]
+            if around and not value:
+                return [[] if value == [] else None], around, None
+            if isinstance(value, dict):
+                around.append(value)
+            elif isinstance(value, list) and isinstance(step, Slice | Filter):
+                listed = value
         found = [match.value for value in found for match in step.find(value)]
         if not found:
-            return [], around, listed, listed is None or (bool(listed) and not isinstance(step, Slice | Filter))
-    return found, around, listed, False
+            is_empty = listed == [] or (listed is not None and isinstance(step, Slice | Filter))
+            return [] if is_empty else None, around, listed
+    return found, around, listed
 
 
 def _has_records(items: object) -> bool:

@@ -16,18 +16,20 @@ from dlt_ops_provider.sources.rest.envelope import PAGE_TOTALS, STATUSES, Field
 from dlt_ops_provider.sources.rest.page import Page
 
 PAGINATOR = "Set endpoint.paginator to the type, paths and parameters that this API uses"
+_MOVED = "Rows have moved between pages. Run it again, and if it can, have the API sort by the key"
 
 
 class Progress:
     def __init__(self, endpoint: Endpoint) -> None:
         # What a dependent resource includes from its parent is the same in all the rows of a listing.
         self._key = [name for name in endpoint.key if name not in endpoint.from_parent]
+        self._ignored = endpoint.ignored
         self._digests: set[int] = set()
         self._statuses: dict[str, Any] = {}
         """Those of the first page."""
         self._page_total: Field | None = None
         self._last_rows: list[str] = []
-        self._last_size = self._pages = self._items = 0
+        self._last_size = self._pages = self._items = self._overlap = 0
         self._identities = array("q")
         """The hash of each row that has one, once for each page that it was on."""
         self._totals: list[Field] = []
@@ -46,9 +48,10 @@ class Progress:
         self._items += page.size
         if total and (page.size or self._pages == 1):
             self._totals.append(total)
-        if self._totals and page.size == len(page.rows):
+        if isinstance(paginator, RangePaginator) and page.size == len(page.rows):
             self._identities.extend({hash(each) for each in map(self._identity, page.rows) if each})
         rows = self._without_overlap(page.rows, texts, paginator)
+        self._overlap += len(page.rows) - len(rows)
         self._last_rows, self._last_size = texts, page.size
         return rows
 
@@ -102,6 +105,10 @@ class Progress:
         start = paginator.initial_value if isinstance(paginator, RangePaginator) else 0
         if isinstance(paginator, PageNumberPaginator) and start > 1:
             return
+        repeats = len(self._identities) - len(np.unique(np.asarray(self._identities)))
+        if not self._totals and repeats > self._overlap and "total" not in self._ignored:
+            found = f"ends a listing that had {repeats - self._overlap:,} key(s) on two pages, so it may lack others"
+            raise ResponseError(found, _MOVED, field="total")
         if isinstance(paginator, PageNumberPaginator) and paginator.total_path and self._totals:
             # dlt takes this total for a count of pages, and many APIs count rows in it.
             total = max(self._totals, key=lambda each: each.value)
@@ -109,7 +116,9 @@ class Progress:
                 self._require_pages(self._totals[-1])
                 return
         if self._totals:
-            self._require_rows(skipped=start if isinstance(paginator, OffsetPaginator) else 0, is_range=is_range)
+            self._require_rows(
+                repeats, skipped=start if isinstance(paginator, OffsetPaginator) else 0, is_range=is_range
+            )
         elif not isinstance(paginator, OffsetPaginator):
             self._require_pages(self._page_total)
 
@@ -118,14 +127,12 @@ class Progress:
             found = f"ends the listing after {self._pages:,} page(s), and {total.name!r} says {total.value:,}"
             raise ResponseError(found, PAGINATOR, field=total.name)
 
-    def _require_rows(self, *, skipped: int, is_range: bool) -> None:
+    def _require_rows(self, repeats: int, *, skipped: int, is_range: bool) -> None:
         """Under offsets and page numbers, a row that moves or goes away pushes another onto a page that was read."""
-        total, repeats = min(self._totals, key=lambda each: each.value), 0
-        if is_range:
-            total, repeats = self._totals[0], len(self._identities) - len(np.unique(np.asarray(self._identities)))
+        total = self._totals[0] if is_range else min(self._totals, key=lambda each: each.value)
         if (read := self._items - repeats) + skipped < total.value:
             if repeats or self._totals[-1] != total:
-                advice = "Rows have moved between pages. Run it again, and if it can, have the API sort by the key"
+                advice = _MOVED
             else:
                 advice = f"{PAGINATOR}, or if it limits a listing, ask for less at once"
             found = f"ends the listing after {read:,} different row(s), and {total.name!r} says {total.value:,}"
