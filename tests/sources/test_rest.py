@@ -117,6 +117,7 @@ def test_empty_results_and_rows_that_look_like_errors_are_no_failure(api):
         {},
         {"data": [], "errors": [], "message": "None found"},
         {"data": None},
+        {"data": None, "message": "No records found"},
         {"kind": "list", "total": 0},
         Reply(status=204),
     ]

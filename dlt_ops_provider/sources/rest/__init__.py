@@ -90,15 +90,14 @@ def check_responses(source: DltSource, reader: Reader) -> None:
                 f"resource {name!r}: {{incremental.last_value}} moves on with each parent's rows, so those of the next "
                 "parent would be missed; use {incremental.start_value}"
             )
+        included = [f"_{parent.name}_{each}" for each in arguments["include_from_parent"]] if parent else []
         endpoint = Endpoint(
             source=config.name,
             resource=name,
             client=client,
             template=arguments["path"],
             key=tuple(key_of(resource)),
-            from_parent=frozenset(f"_{parent.name}_{each}" for each in arguments["include_from_parent"])
-            if parent
-            else frozenset(),
+            from_parent=frozenset(included),
             ignored=frozenset(map(bare, reader.hints.get(name, ResourceHints()).ignore_in_response)),
             hides_values=bool(Sensitive.of(reader.project, config)),
         )

@@ -42,6 +42,7 @@ USUAL = ERRORS.union(
 """The fields that are about a response, and are no data."""
 
 _NOTHING = ("", "0", "none", "null", "false", "ok", "success")
+_IS_WELL = re.compile(r"^success|^no (more |matching )?(data|results?|records?|rows|items|content)\b", re.IGNORECASE)
 
 
 class Field(NamedTuple):
@@ -101,7 +102,11 @@ class Envelope:
 
     @property
     def message(self) -> Field | None:
-        return next((field for field in self.named(MESSAGES) if is_set(field.value)), None)
+        """One that does not say that all is well."""
+        if any(field.value is True for field in self.named(_SUCCESS)):
+            return None
+        messages = (field for field in self.named(MESSAGES) if is_set(field.value))
+        return next((field for field in messages if not _IS_WELL.search(str(field.value))), None)
 
     @property
     def more(self) -> Field | None:

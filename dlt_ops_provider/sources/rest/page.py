@@ -14,7 +14,7 @@ from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
 from dlt_ops_provider.sources.rest.envelope import ERRORS, USUAL, Envelope, bare, is_record
 
 _SELECT = "Set endpoint.data_selector to where the rows are"
-_MEND = "Mend what the API names, and run it again"
+MEND = "Mend what the API names, and run it again"
 _MOST_NAMES = 10
 _compiled = cache(compile_path)
 
@@ -116,11 +116,11 @@ class PageReader:
 
     def _refuse_error(self, envelope: Envelope) -> None:
         if error := envelope.error:
-            raise ResponseError("got an error with a status of success", _MEND, said=envelope.said, field=error.name)
+            raise ResponseError("got an error with a status of success", MEND, said=envelope.said, field=error.name)
 
     def _refuse_message(self, envelope: Envelope) -> None:
         if message := envelope.message:
-            raise ResponseError("got a message in place of rows", _MEND, said=envelope.said, field=message.name)
+            raise ResponseError("got a message in place of rows", MEND, said=envelope.said, field=message.name)
 
     def _detect(self, body: Any) -> list[Any]:
         """dlt takes a list with a usual name, or else the first one, which may be `warnings`."""

@@ -13,7 +13,7 @@ from dlt.sources.helpers.rest_client.paginators import (
 
 from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
 from dlt_ops_provider.sources.rest.envelope import PAGE_TOTALS, STATUSES, Field
-from dlt_ops_provider.sources.rest.page import Page
+from dlt_ops_provider.sources.rest.page import MEND, Page
 
 PAGINATOR = "Set endpoint.paginator to the type, paths and parameters that this API uses"
 _MOVED = "Rows have moved between pages. Run it again, and if it can, have the API sort by the key"
@@ -80,19 +80,19 @@ class Progress:
             found = f"is the last that the paginator finds, and its {more.name!r} says that there are more"
             raise ResponseError(found, PAGINATOR, field=more.name)
         if not last.size:
-            for name, value in envelope.named(STATUSES):
-                if isinstance(value, int) and value != self._statuses.get(name, value):
-                    found = f"got no rows, and another {name!r} than the first page"
-                    raise ResponseError(
-                        found, "Mend what the API names, and run it again", said=envelope.said, field=name
-                    )
+            self._require_same_status(last)
         self.require_total(paginator)
-        is_known_end = (
-            more or self._totals or isinstance(paginator, RangePaginator) or getattr(paginator, "has_more_path", None)
-        )
-        if self._pages == 1 and last.size and envelope.next and not is_known_end:
+        knows_end = isinstance(paginator, RangePaginator) or getattr(paginator, "has_more_path", None)
+        if self._pages == 1 and last.size and envelope.next and not (knows_end or more or self._totals):
             found = f"has a next page in {envelope.next.name!r}, which the paginator does not follow"
             raise ResponseError(found, PAGINATOR, field=envelope.next.name)
+
+    def _require_same_status(self, last: Page) -> None:
+        """Which code means success differs between APIs, and the first page has shown this one's."""
+        for name, value in last.envelope.named(STATUSES):
+            if isinstance(value, int) and value != self._statuses.get(name, value):
+                found = f"got no rows, and another {name!r} than the first page"
+                raise ResponseError(found, MEND, said=last.envelope.said, field=name)
 
     def require_end_announced(self, last: Page) -> None:
         """For a page without a list, where the one before had led on."""
@@ -106,21 +106,22 @@ class Progress:
         if isinstance(paginator, PageNumberPaginator) and start > 1:
             return
         repeats = len(self._identities) - len(np.unique(np.asarray(self._identities)))
-        if not self._totals and repeats > self._overlap and "total" not in self._ignored:
+        counts_pages = self._counts_pages(paginator)
+        if self._totals and not counts_pages:
+            skipped = start if isinstance(paginator, OffsetPaginator) else 0
+            self._require_rows(repeats, skipped=skipped, is_range=is_range)
+        elif repeats > self._overlap and "total" not in self._ignored:
             found = f"ends a listing that had {repeats - self._overlap:,} key(s) on two pages, so it may lack others"
             raise ResponseError(found, _MOVED, field="total")
-        if isinstance(paginator, PageNumberPaginator) and paginator.total_path and self._totals:
-            # dlt takes this total for a count of pages, and many APIs count rows in it.
-            total = max(self._totals, key=lambda each: each.value)
-            if self._pages >= total.value or self._items > total.value:
-                self._require_pages(self._totals[-1])
-                return
-        if self._totals:
-            self._require_rows(
-                repeats, skipped=start if isinstance(paginator, OffsetPaginator) else 0, is_range=is_range
-            )
         elif not isinstance(paginator, OffsetPaginator):
-            self._require_pages(self._page_total)
+            self._require_pages(self._totals[-1] if counts_pages else self._page_total)
+
+    def _counts_pages(self, paginator: BasePaginator | None) -> bool:
+        """dlt takes a page number paginator's total for a count of pages, and many APIs count rows in it."""
+        if not (isinstance(paginator, PageNumberPaginator) and paginator.total_path and self._totals):
+            return False
+        total: int = max(each.value for each in self._totals)
+        return self._pages >= total or self._items > total
 
     def _require_pages(self, total: Field | None) -> None:
         if total and self._pages < total.value:
