@@ -44,8 +44,8 @@ def landed(shop):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(content, "_BLOCK", 20)
-    monkeypatch.setattr("dlt_ops_provider.sources.files.delimited._SAMPLE", 40)
-    monkeypatch.setattr("dlt_ops_provider.sources.files.json_lines._WORTH_ARROW", 1)
+    monkeypatch.setattr("dlt_ops_provider.sources.files.formats.delimited._SAMPLE", 40)
+    monkeypatch.setattr("dlt_ops_provider.sources.files.formats.json_lines._WORTH_ARROW", 1)
 
 
 def test_every_spelling_gives_the_rows_of_the_clean_file(shop):

@@ -23,10 +23,10 @@ from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.read import FileOrigin, Read
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.sources.files.content import SourceFile
-from dlt_ops_provider.sources.files.delimited import Csv
+from dlt_ops_provider.sources.files.formats.delimited import Csv
 from dlt_ops_provider.sources.files.dropped_keys import DroppedKeys
-from dlt_ops_provider.sources.files.format import Format, Other, Parquet, Table
-from dlt_ops_provider.sources.files.json_lines import JsonLines
+from dlt_ops_provider.sources.files.formats.format import Format, Other, Parquet, Table
+from dlt_ops_provider.sources.files.formats.json_lines import JsonLines
 from dlt_ops_provider.sources.files.memory import FileMemory, Unread
 from dlt_ops_provider.sources.hints import compared_with_numbers
 from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, take

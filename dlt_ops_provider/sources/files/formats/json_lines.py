@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
 from dlt_ops_provider.sources.files.content import SourceFile, refusal
-from dlt_ops_provider.sources.files.format import Format, Table
+from dlt_ops_provider.sources.files.formats.format import Format, Table
 
 _WORTH_ARROW, _PAGE = 1000, 5000
 _KINDS = {pa.int64(): ("bigint", "double"), pa.float64(): ("double",), pa.bool_(): ("bool",)}

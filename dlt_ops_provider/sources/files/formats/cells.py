@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dlt_ops_provider.sources.files.format import Table
+from dlt_ops_provider.sources.files.formats.format import Table
 from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.values import ConversionError, convert
 

@@ -15,11 +15,11 @@ import pyarrow.csv
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
-from dlt_ops_provider.sources.files import cells
-from dlt_ops_provider.sources.files.cells import Cells, CommaError
+from dlt_ops_provider.sources.files.formats import cells
+from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
 from dlt_ops_provider.sources.files.content import Lines, SourceFile, refusal
-from dlt_ops_provider.sources.files.format import Format, Table
-from dlt_ops_provider.sources.files.header import Header, HeaderFinder, fits
+from dlt_ops_provider.sources.files.formats.format import Format, Table
+from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, fits
 
 log = logging.getLogger(__name__)
 

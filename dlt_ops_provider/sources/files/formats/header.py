@@ -13,7 +13,7 @@ import duckdb
 
 from dlt_ops_provider.project.scratch import scratch
 from dlt_ops_provider.sources.files.content import refusal
-from dlt_ops_provider.sources.files.format import Table
+from dlt_ops_provider.sources.files.formats.format import Table
 
 SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
