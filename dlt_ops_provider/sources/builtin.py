@@ -13,10 +13,18 @@ from dlt.extract import DltResource, DltSource
 from dlt.extract.reference import SourceFactory
 
 from dlt_ops_provider.errors import ConfigError
-from dlt_ops_provider.project import Project, Source, redaction
+from dlt_ops_provider.project import Project, Source, redaction, user_code
 from dlt_ops_provider.sources.reader import Reader
 from dlt_ops_provider.sources.rest import RestReader
 from dlt_ops_provider.sources.secrets import source_secrets
+
+
+def resolve(root: Path, uses: str) -> Any:
+    """What `uses` names. Our two readers that dlt lacks are built like one that it has."""
+    module, name = user_code.split_reference(uses)
+    if module == "dlt.sources.filesystem" and name in ("read_json", "read_excel"):
+        uses = f"{module}:read_jsonl"
+    return user_code.resolve(root, uses)
 
 
 def build(function: Any, project: Project, config: Source, *, offline: bool) -> tuple[DltSource, Reader]:
@@ -28,7 +36,7 @@ def build(function: Any, project: Project, config: Source, *, offline: bool) -> 
         raise ConfigError(
             f"sources.{config.name}.dlt_ops.uses: {config.settings.uses} is not a dlt source or resource; "
             'dlt\'s own are "dlt.sources.rest_api:rest_api", "dlt.sources.sql_database:sql_database" '
-            'and "dlt.sources.filesystem:read_csv", :read_jsonl or :read_parquet'
+            'and "dlt.sources.filesystem:read_csv", :read_jsonl, :read_json, :read_parquet or :read_excel'
         )
     reader = Reader(project, config)
     if isinstance(function, DltResource) and function.is_transformer:

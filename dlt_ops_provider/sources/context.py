@@ -118,7 +118,7 @@ class SourceContext:
     def function(self) -> Callable[..., Any]:
         """What makes the source: that of its module, or the one that `uses` names."""
         root, uses = self.project.root, self.source.settings.uses
-        return user_code.resolve(root, uses) if uses else user_code.source_factory(root, self.project.module(self.name))
+        return builtin.resolve(root, uses) if uses else user_code.source_factory(root, self.project.module(self.name))
 
     def _open_json_secrets(self, function: Callable[..., Any]) -> None:
         requests = secrets.source_secrets(self.source)

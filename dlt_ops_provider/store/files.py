@@ -25,6 +25,8 @@ class FileRecord(NamedTuple):
     """Its place in the order in which the files first came."""
     is_stale: bool | None = None
     """Whether it was away when another file dropped keys, which it may have too."""
+    ends_in_line: bool | None = None
+    """Whether its last line has no line ending."""
 
     @property
     def size(self) -> int:

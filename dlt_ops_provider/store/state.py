@@ -90,6 +90,8 @@ class ResourceState(_Record):
     """By path."""
     files: FilesState | None = None
     replica: ReplicaState | None = None
+    files_end_lines: bool = False
+    """Under `replace`, which keeps no record of files: whether all that it last read ended their last line."""
 
 
 def users_state(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -106,6 +106,7 @@ TABLES = {
         name="text",
         rank="bigint",
         is_stale="bool",
+        ends_in_line="bool",
         replaces="bool",
         recorded_at="timestamp",
         _dlt_load_id="text",

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from dlt_ops_provider.errors import AssertionFailedError, ConfigError, SourceError
-from dlt_ops_provider.sources.files import content
+from dlt_ops_provider.sources.files.formats import lines as text_lines
 
 CLEAN = "id,name,amount\n1,Anna,1250.5\n2,Jürgen,19.99\n"
 ROWS = [(1, "Anna", 1250.5), (2, "Jürgen", 19.99)]
@@ -43,7 +43,7 @@ def landed(shop):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(content, "_BLOCK", 20)
+    monkeypatch.setattr(text_lines, "_BLOCK", 20)
     monkeypatch.setattr("dlt_ops_provider.sources.files.formats.delimited._SAMPLE", 40)
     monkeypatch.setattr("dlt_ops_provider.sources.files.formats.json_lines._WORTH_ARROW", 1)
 
@@ -161,6 +161,38 @@ def test_a_bad_line_is_one_bad_row_with_its_place(shop, blocks, request):
     assert shop.run(trigger="replay").still_held == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "refusal", "setting", "notes"),
+    [
+        ('id,note\n1,"a\n2,b\n3,24"\n', "line 2 opens a quote.*quoting = 3", "quoting = 3", ['"a', '24"', "b"]),
+        ('id,note\n1,"a\n2,b"\n', "line 2 opens a quote.*quoting = 0", "quoting = 0", ["a\n2,b"]),
+        ('id,note\n1,"a \\"b\\" c"\n', "line 2 .*escapechar", "escapechar = '\\'", ['a "b" c']),
+        ('id,note\n1,"Big" desk\n', "line 2 .*after its closing quote", "quoting = 3", ['"Big" desk']),
+        ("Anna,Berlin\nTom,Paris\n", "line 1 looks like a row", "names = ['who', 'note']", ["Berlin", "Paris"]),
+        ("a@x.org\nb@x.org\n", "line 1 looks like a row", "names = ['note']", ["a@x.org", "b@x.org"]),
+    ],
+    ids=["stray quotes", "a cell like rows", "backslash", "text after a quote", "words alone", "one column"],
+)
+def test_no_quote_and_no_missing_header_loses_a_row_or_changes_a_value(shop, text, refusal, setting, notes):
+    with pytest.raises((SourceError, AssertionFailedError), match=refusal):
+        reads(shop, {"a.csv": text})
+    reads(shop, {}, setting)
+    assert shop.column("note", "shop") == notes
+
+
+def test_quotes_that_are_in_order_need_no_setting_and_a_stray_pair_swallows_nothing(shop):
+    text = 'id,note,n\n1,"Main St 1\nBerlin, DE",1\n2,24" screen,2\n3,"a ""b""" ,3\n4,"d,4\n5,e,5\n6,f,6"\n'
+    reads(shop, {"a.csv": text}, config=HOLD)
+    assert shop.column("note", "shop") == ['24" screen', "Main St 1\nBerlin, DE", 'a "b" ', "e", "f"]
+    assert [row["_dlt_text"] for row, _ in shop.rejected()] == ['4,"d,4']
+
+
+def test_a_file_of_one_column_keeps_cells_with_a_separator(shop):
+    reads(shop, {"a.csv": "colour\nred\nblue;green\nblack;white\na|b\n"})
+    assert shop.column("colour", "shop") == ["a|b", "black;white", "blue;green", "red"]
+
+
 def test_a_bad_line_shows_no_sensitive_or_excluded_value(shop):
     text = f"{CLEAN}3,Hidden,1,x\n"
     with pytest.raises(AssertionFailedError) as failure:
@@ -236,5 +268,5 @@ def test_json_lines(shop, blocks, request):
 
 
 def test_a_json_document_is_not_taken_for_bad_lines(shop):
-    with pytest.raises(SourceError, match="one whole object on each line"):
+    with pytest.raises(SourceError, match=r'one JSON document.*filesystem:read_json"'):
         reads(shop, {"a.json": json.dumps([{"id": 1}], indent=1)}, config=HOLD, kind="jsonl")

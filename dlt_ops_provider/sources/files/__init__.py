@@ -2,8 +2,11 @@
 
 import inspect
 import logging
+import lzma
 import sys
 import uuid
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from os.path import relpath
@@ -15,19 +18,29 @@ import dlt
 from dlt.extract import DltSource
 from dlt.sources.filesystem import filesystem
 
+from dlt_ops_provider.checks.builtin import MinRows
+from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.destinations.owners import ADOPTED
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
 from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, function_of, key_of
 from dlt_ops_provider.errors import ConfigError, SourceError
+from dlt_ops_provider.project.user_code import split_reference
 from dlt_ops_provider.rows.package.package import Package
-from dlt_ops_provider.rows.pipe.read import FileOrigin, Read
+from dlt_ops_provider.rows.pipe.processor import BatchProcessor
+from dlt_ops_provider.rows.pipe.read import BadLines, FileOrigin, Read
 from dlt_ops_provider.rows.pipe.step import RowStep
+from dlt_ops_provider.sources.files.completeness import Doubtful, incomplete_files
 from dlt_ops_provider.sources.files.content import SourceFile
-from dlt_ops_provider.sources.files.formats.delimited import Csv
 from dlt_ops_provider.sources.files.dropped_keys import DroppedKeys
-from dlt_ops_provider.sources.files.formats.format import Format, Other, Parquet, Table
+from dlt_ops_provider.sources.files.formats.delimited import Csv
+from dlt_ops_provider.sources.files.formats.excel import Excel
+from dlt_ops_provider.sources.files.formats.format import Format, Other, Table
+from dlt_ops_provider.sources.files.formats.json_document import JsonDocument
 from dlt_ops_provider.sources.files.formats.json_lines import JsonLines
+from dlt_ops_provider.sources.files.formats.parquet import Parquet
 from dlt_ops_provider.sources.files.memory import FileMemory, Unread
+from dlt_ops_provider.sources.files.partitions import Partitions
+from dlt_ops_provider.sources.files.paths import is_temporary
 from dlt_ops_provider.sources.hints import compared_with_numbers
 from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, take
 from dlt_ops_provider.store.files import FileRecord
@@ -41,6 +54,9 @@ from dlt_ops_provider.tables.write_mode import WriteMode
 log = logging.getLogger(__name__)
 
 _FORMATS: dict[str, type[Format]] = {"_read_csv": Csv, "_read_jsonl": JsonLines, "_read_parquet": Parquet}
+_ADDED_FORMATS: dict[str, type[Format]] = {"read_json": JsonDocument, "read_excel": Excel}
+"""Those that dlt has no reader for."""
+_DAMAGED = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 class FolderReader(Reader):
@@ -51,6 +67,7 @@ class FolderReader(Reader):
     _format: Format
     _memory: FileMemory
     _has_store = _is_ordinary = _is_replaced = _is_adopted = _has_listed = False
+    _member_glob: str | None = None
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         name, listing = self.config.name, take(arguments, filesystem)
@@ -58,10 +75,17 @@ class FolderReader(Reader):
             raise ConfigError(f"sources.{name}.bucket_url: there is no folder {folder}")
         read, known = inspect.unwrap(function_of(function)), set(inspect.signature(function).parameters)
         kind = _FORMATS.get(read.__name__) if read.__module__.startswith("dlt.") else None
-        known |= Csv.takes(list(arguments)) if kind is Csv else {"encoding"} if kind is JsonLines else set()
+        if added := _ADDED_FORMATS.get(split_reference(self.config.settings.uses or "")[1]) if kind else None:
+            kind, known = added, set()
+        if kind:
+            known |= Csv.known_arguments(list(arguments)) if kind is Csv else set(kind.arguments)
+            self._member_glob = arguments.pop("member_glob", None)
         options = {key: arguments.pop(key) for key in known & arguments.keys()}
         self._format = kind(options, Table()) if kind else Other(read, options, Table())
-        self._memory = FileMemory({}, resumes=self._format.resumes)
+        self._partitions = Partitions(self._format.table, arguments.pop("hive_partitioning", None))
+        self._memory = FileMemory({}, self._partitions.of, resumes=self._format.resumes)
+        self._wants_temporary = is_temporary(listing.get("file_glob", ""))
+        self._doubtful: list[Doubtful] = []
         self._state = FilesState(memory=uuid.uuid4().hex)
         self._rewritten: list[str] = []
         self._grown: list[str] = []
@@ -74,7 +98,9 @@ class FolderReader(Reader):
         rows.__signature__ = inspect.signature(lambda files: None)  # type: ignore[attr-defined]
         listing |= {"files_per_page": sys.maxsize, "extract_content": False}
         made = filesystem.with_name(f"{name}_files", name)(**listing) | dlt.transformer(rows, name=name)
-        return self.as_source(made, arguments, [*known, *inspect.signature(filesystem).parameters])
+        return self.as_source(
+            made, arguments, [*known, "member_glob", "hive_partitioning", *inspect.signature(filesystem).parameters]
+        )
 
     def recall(self, source: DltSource, destination: Destination) -> None:
         name = self.config.name
@@ -89,6 +115,7 @@ class FolderReader(Reader):
         self._is_ordinary = destination.is_ordinary and disposition_of(self._resource) != "replace"
         self._has_store, self._is_replaced = bool(destination.store), destination.is_ordinary and not self._is_ordinary
         state = resource_states(destination.target.pipeline.state, source.name).get(name, {})
+        self._ended_lines = ResourceState.read(state).files_end_lines
         known, self._destination, self._loaded = ResourceState.read(state).files, destination, loaded
         if known and not loaded and (destination.has_had_tables or known.rows_lack_file):
             known = None  # the table was dropped or renamed, so every file is read again
@@ -100,6 +127,7 @@ class FolderReader(Reader):
             return
         self._memory.records = {path: FileRecord(path, *kept) for path, kept in self._state.records.items()}
         self._memory.changed = set(self._memory.records)
+        self._memory.replaces = not (cursor_of(self._resource) or self._adds_rewritten)
         self._memory.is_lost = bool(loaded) and not (known or lacks_file or destination.is_refresh)
         if destination.store and (destination.is_refresh or not (known or loaded)):
             self._memory.earlier_ranks = {path: each.rank for path, each in destination.store.files.read(None).items()}
@@ -122,8 +150,9 @@ class FolderReader(Reader):
             if load.extract_range.is_replay and not load.cursor:  # an open line of a known file has never loaded
                 load.revisited = sorted(filter(None, processor.files))
                 load.reads_again = self._state.rows_lack_file or not load.revisited
+        conclusion = Conclusion(findings=self._incomplete(processor))
         if not (self._is_ordinary and self._has_store and self._memory.changed):
-            return Conclusion()
+            return conclusion
         replaced = set(self._rewritten)
         if processor.mode.has_versions:
             # The row that a rejected one would replace has to stay, so all rows of its file do.
@@ -131,14 +160,25 @@ class FolderReader(Reader):
         shared = {"source_section": self.config.name, "memory": self._state.memory, "recorded_at": datetime.now(UTC)}
         records = (self._memory.records[path] for path in self._memory.changed)
         package.add_own(TABLES[FILES], [{**shared, **r._asdict(), "replaces": r.name in replaced} for r in records])
-        conclusion = Conclusion(whole_files=self._read_whole)
+        conclusion.whole_files = self._read_whole
         if replaced and self._loaded:
             conclusion.deletions.append(
                 Deletion(resource=self.config.name, table=self._table, action="remove", files=sorted(replaced))
             )
         return conclusion
 
-    def _read(self, items: list[Any]) -> Iterator[Read]:
+    def _incomplete(self, processor: BatchProcessor) -> list[Finding]:
+        checks = (each.check for each in processor.engine.assertions)
+        if not (self._doubtful and self._loaded) or any(isinstance(c, MinRows) and c.value == 0 for c in checks):
+            return []
+        return list(incomplete_files(self._destination.target, self.config.name, self._loaded, self._doubtful))
+
+    def _read(self, listed: list[Any]) -> Iterator[Read]:
+        items = [each for each in listed if self._wants_temporary or not is_temporary(each["relative_path"])]
+        if len(items) < len(listed):
+            log.info("Left out %s hidden or temporary file(s)", f"{len(listed) - len(items):,}")
+        if not items:
+            return
         folder, self._has_listed = self._folder(items[0]), True
         unread = list(self._memory.unread(items, folder))
         for each in unread:
@@ -150,18 +190,36 @@ class FolderReader(Reader):
                 self._read_whole.add(each.name)
         dropped = self._dropped_keys()
         for each in unread:
+            rows, has_bad_lines = 0, False
             for read in self._rows_of(each):
+                rows, has_bad_lines = rows + len(read.batch), has_bad_lines or isinstance(read.batch, BadLines)
                 if dropped and dropped.keys:
                     dropped.note(read.batch, each.rank)
                 yield read
                 if self.is_full():
                     return
+            self._doubt(each, rows, has_bad_lines=has_bad_lines)
             if self._is_ordinary:
                 self._memory.note(each, folder)
         log.info("Read %s of %s file(s)", f"{len(unread):,}", f"{len(items):,}")
         if dropped and dropped.keys:
             yield from self._rows_of_others(items, dropped)
-        self._save_state()
+        self._save_state(unread)
+
+    def _doubt(self, unread: Unread, rows: int, *, has_bad_lines: bool) -> None:
+        """Note a file that may not be whole, if it would remove rows, or would add them again once it is."""
+        file, before = unread.file, self._memory.records.get(unread.file.path)
+        removes = self._is_replaced or self._destination.is_refresh or unread.name in self._rewritten
+        is_known = unread.is_rewritten or file.known_lines > 0
+        adds = is_known and self._adds_rewritten and not cursor_of(self._resource)
+        if removes and not rows:
+            self._doubtful.append(Doubtful(unread.name, file.path, rows))
+        elif (removes or adds) and self._format.has_lines and file.ends_in_line:
+            # Some programs never end their last line.
+            ended_lines = before.ends_in_line is False if before else self._ended_lines
+            if ended_lines or has_bad_lines:
+                is_cut = adds or (before is not None and file.size < before.size)
+                self._doubtful.append(Doubtful(unread.name, file.path, rows, is_cut))
 
     def _rows_of(self, unread: Unread) -> Iterator[Read]:
         file = unread.file
@@ -171,9 +229,11 @@ class FolderReader(Reader):
         if not file.size:
             return
         try:
-            for batch in self._format.read(file):
-                yield Read(batch, self._format.form, origin)
-        except (ValueError, Warning, EOFError, OSError, LookupError) as error:
+            for batch in self._format.read(file, self._member_glob):
+                yield Read(self._partitions.add_to(batch, file.path), self._format.form, origin)
+        except _DAMAGED as error:
+            raise SourceError(f"cannot read {file.path}: it is cut off or damaged ({error})") from error
+        except (ValueError, Warning, OSError, LookupError, RecursionError) as error:
             raise SourceError(f"cannot read {file.path}: {type(error).__name__}: {error}") from error
 
     def _mode(self) -> WriteMode:
@@ -204,10 +264,11 @@ class FolderReader(Reader):
                         yield Read(read.batch.take(wanted), read.form, read.origin)
                 dropped.keys -= found
 
-    def _save_state(self) -> None:
+    def _save_state(self, read: list[Unread]) -> None:
         with ResourceState.edit(dlt.current.resource_state(self.config.name)) as state:
             if self._is_replaced:
                 state.files = None
+                state.files_end_lines = self._format.has_lines and not any(each.file.ends_in_line for each in read)
             if self._is_ordinary:
                 records, state.files = self._memory.records, self._state
                 state.files.records = (
@@ -215,6 +276,11 @@ class FolderReader(Reader):
                 )
                 if self._is_adopted and state.files.rows_lack_file:
                     state.files.adopted_files = len(records)
+
+    @property
+    def _adds_rewritten(self) -> bool:
+        stated = self.hints[self.config.name].rewritten
+        return stated == "add" or (not stated and self._state.rows_lack_file and not self._state.adopted_files)
 
     def _take_rewritten(self, unread: Unread) -> None:
         name, path, resource = self.config.name, unread.file.path, self._resource
@@ -228,7 +294,7 @@ class FolderReader(Reader):
             cause = "another pipeline loaded them, and did not record their file. A full refresh mends that"
         elif not (self._memory.is_lost or self._memory.records[path].name):
             cause = "0.1.0 did not record them"
-        if stated == "add" or (not stated and self._state.rows_lack_file and not self._state.adopted_files):
+        if self._adds_rewritten:
             if not (stated or key_of(resource)):
                 log.warning("%s has changed, so all of its rows are appended again; see `rewritten` in the docs", path)
         elif cause:

@@ -1,6 +1,5 @@
-"""One file's bytes and lines, as far as it went when it was listed. What a writer adds since is for the next run."""
+"""One file's bytes, as far as it went when it was listed. What a writer adds since is for the next run."""
 
-import gzip
 import hashlib
 import io
 from collections.abc import Iterator
@@ -9,8 +8,11 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from dlt_ops_provider.errors import SourceError
+from dlt_ops_provider.sources.files.kinds import kind_of
 
+BUFFER = 1 << 16
 _BLOCK = 3 << 20
+_LINE_ENDS = (b"\n", b"\r", b"\n\0")
 
 
 @dataclass
@@ -21,6 +23,7 @@ class SourceFile:
     known_lines: int = 0
     """The number of lines that an earlier run has read."""
     _digest: str | None = None
+    _ends_in_line: bool = False
 
     @property
     def path(self) -> str:
@@ -36,18 +39,25 @@ class SourceFile:
 
     @property
     def digest(self) -> str:
-        if self._digest is None:
-            with self.item.open(compression="disable") as raw:
-                self._digest = _Hashed(raw, self.size).finish()
-        return self._digest
+        self._read_through()
+        return self._digest or ""
+
+    @property
+    def ends_in_line(self) -> bool:
+        """Whether it is plain text whose last line has no line ending."""
+        self._read_through()
+        return self._ends_in_line
 
     def lines_if_it_extends(self, size: int, digest: str) -> int | None:
         """If it is an earlier file with whole lines added, how many lines that one had."""
-        if size >= self.size or self.item.get("encoding"):
+        if size >= self.size:
             return None
-        with self.item.open(compression="disable") as raw:
+        with self.seekable() as raw:
             start, count, last = _Hashed(raw, size), 0, "\n"
-            text = io.TextIOWrapper(io.BufferedReader(start), "latin-1", newline="")
+            content = io.BufferedReader(start, BUFFER)
+            if not kind_of(content.peek()).has_lines:
+                return None
+            text = io.TextIOWrapper(content, "latin-1", newline="")
             while lines := text.readlines(_BLOCK):
                 count, last = count + len(lines), lines[-1]
             is_whole = last.endswith("\n") or raw.read(1) in b"\r\n"
@@ -55,71 +65,38 @@ class SourceFile:
             return count if is_whole and "\0" not in last and start.finish() == digest else None
 
     @contextmanager
-    def lines(self, encoding: str, errors: str) -> Iterator["Lines"]:
-        with self.item.open(compression="disable") as raw:
+    def stream(self) -> Iterator["io.BufferedReader[Any]"]:
+        """Its bytes, which give its digest as they pass."""
+        with self.seekable() as raw:
             hashed = _Hashed(raw, self.size)
-            content: Any = io.BufferedReader(hashed, 1 << 20)
-            content = gzip.open(content) if self.item.get("encoding") == "gzip" else content  # noqa: SIM115
-            yield Lines(self.path, io.TextIOWrapper(content, encoding, errors, newline=""))
-            self._digest = hashed.finish()
+            content = io.BufferedReader(hashed, BUFFER)
+            is_text = kind_of(content.peek()).has_lines
+            yield content
+            digest = hashed.finish()
+        if hashed.tell() < self.size:
+            raise SourceError(f"cannot read {self.path}: it has shrunk since it was listed, so it is being written")
+        self._digest = digest
+        self._ends_in_line = is_text and self.size > 0 and not hashed.tail.rstrip(b" \t\x1a").endswith(_LINE_ENDS)
 
+    def seekable(self) -> IO[bytes]:
+        return self.item.open(compression="disable")  # type: ignore[no-any-return]
 
-class Lines:
-    """Reads a file's lines in blocks, each line with its line ending."""
-
-    def __init__(self, path: str, text: io.TextIOWrapper) -> None:
-        self._path, self._text = path, text
-        self._ahead: list[str] = []
-        self.count = 0
-        """How many have been taken, and so the number of the last."""
-
-    def take(self, characters: int | None = None) -> list[str]:
-        """Read about `characters` worth of lines: at least one, unless the file has ended."""
-        lines, self._ahead = self._ahead, []
-        try:
-            if not (lines and characters):
-                lines += self._text.readlines(characters or _BLOCK)
-            "".join(line for line in lines if not line.isascii()).encode()
-        except UnicodeError:
-            if lines and not self.count and lines[0].startswith(("\x1f\udc8b", "PK\x03\x04")):
-                raise refusal(
-                    self._path, 1, "is compressed, or a spreadsheet. Save it as text, or as a .gz file"
-                ) from None
-            odd = (at for at, line in enumerate(lines) if line.encode(errors="replace").decode() != line)
-            raise self.undecodable(self.count + next(odd, len(lines)) + 1) from None
-        if lines and not self.count:
-            lines[0] = lines[0].removeprefix("\ufeff")
-            if "\0" in lines[0][:2]:
-                raise self.undecodable(1)
-        self.count += len(lines)
-        return lines
-
-    def put_back(self, lines: list[str]) -> None:
-        self._ahead, self.count = lines + self._ahead, self.count - len(lines)
-
-    def skip_to(self, count: int) -> None:
-        while self.count < count and (lines := self.take()):
-            self.put_back(lines[len(lines) - max(0, self.count - count) :])
-
-    def undecodable(self, line: int) -> SourceError:
-        return refusal(
-            self._path,
-            line,
-            f'is not {self._text.encoding} text. Name its encoding, as in encoding = "cp1252" for what Excel saves on '
-            'Windows, or encoding = "utf-16"',
-        )
-
-
-def refusal(path: str, line: int, problem: str) -> SourceError:
-    return SourceError(f"cannot read {path}: line {line:,} {problem}")
+    def _read_through(self) -> None:
+        if self._digest is None:
+            with self.stream():
+                pass
 
 
 class _Hashed(io.RawIOBase):
     def __init__(self, raw: IO[bytes], size: int) -> None:
-        self._raw, self._left, self._hash = raw, size, hashlib.sha256()
+        self._raw, self._size, self._at, self._hash = raw, size, 0, hashlib.sha256()
+        self.tail = b""
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._at
 
     def readinto(self, buffer: Any) -> int:
         content = self._next(len(buffer))
@@ -132,7 +109,8 @@ class _Hashed(io.RawIOBase):
         return self._hash.hexdigest()[:32]
 
     def _next(self, most: int) -> bytes:
-        content = self._raw.read(min(most, self._left))
-        self._left -= len(content)
+        content = self._raw.read(min(most, self._size - self._at))
+        self._at += len(content)
         self._hash.update(content)
+        self.tail = (self.tail + content[-16:])[-16:]
         return content

@@ -1,14 +1,14 @@
 """Tells which files are new, moved, grown or rewritten. It goes by content: a checkout gives a new time."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from dlt_ops_provider.sources.files.content import SourceFile
+from dlt_ops_provider.sources.files.paths import in_natural_order
 from dlt_ops_provider.store.files import FileRecord
 
 
@@ -26,8 +26,12 @@ class Unread:
 class FileMemory:
     """One resource's. Other content under a known path is a rewritten file only in the folder where that was."""
 
-    def __init__(self, records: dict[str, FileRecord], *, resumes: bool) -> None:
-        self.records, self._resumes = records, resumes
+    def __init__(self, records: dict[str, FileRecord], partition_of: Callable[[str], object], *, resumes: bool) -> None:
+        self.records, self._partition_of, self._resumes = records, partition_of, resumes
+        self.replaces = True
+        """Whether a file that is read again replaces its rows."""
+        self._stale: set[int] = set()
+        """The ranks of the files whose rows may be out of date, though they have not changed."""
         self.changed: set[str] = set()
         self.earlier_ranks: dict[str, int] = {}
         """By path, where all files are read as new, as in a full refresh. They keep the order that they had."""
@@ -38,7 +42,7 @@ class FileMemory:
         """In the order in which they first came, and those that came together by name."""
         known, others, files = [], {}, list(map(SourceFile, items))
         by_place = {f"{record.folder}/{record.path}": record for record in self.records.values()}
-        stale = {record.rank for record in self.records.values() if record.is_stale}
+        self._stale = {record.rank for record in self.records.values() if record.is_stale}
         for file in files:
             before = self.records.get(file.path)
             if (same := by_place.get(f"{folder}/{file.path}")) and same is not before:  # listed from another folder
@@ -61,7 +65,7 @@ class FileMemory:
             else:
                 new.append(file)
         for file in files:
-            if file.path not in others and self.records[file.path].rank in stale:
+            if self.replaces and file.path not in others and self.records[file.path].rank in self._stale:
                 file.known_lines = 0
                 known = [each for each in known if each.file is not file]
                 known.append(_as_before(file, self.records[file.path], folder, is_rewritten=True))
@@ -74,7 +78,9 @@ class FileMemory:
 
     def note(self, read: Unread, folder: str) -> None:
         file = read.file
-        self.records[file.path] = FileRecord(file.path, file.stamp, file.digest, folder, read.name, read.rank)
+        self.records[file.path] = FileRecord(
+            file.path, file.stamp, file.digest, folder, read.name, read.rank, ends_in_line=file.ends_in_line
+        )
         self.changed.add(file.path)
 
     def mark_absent_as_stale(self, present: Collection[str]) -> None:
@@ -105,22 +111,34 @@ class FileMemory:
                 continue
             # Another file's content under a known path may be chance, unless it has that file's time too.
             is_free = file.path in vacated or file.path not in self.records
-            same = (each for each in by_size[file.size] if is_free or each.stamp == file.stamp)
+            same = (
+                each
+                for each in by_size[file.size]
+                if each.stamp == file.stamp or (is_free and self._is_beside(file, each))
+            )
             before = next((each for each in same if each.path not in vacated and each.digest == file.digest), None)
             if not before:  # a log is written to until it is rotated, as from app.csv to app.1.csv
                 name = PurePosixPath(file.path).name
                 rotated = (each for end in range(len(name), 0, -1) for each in reversed(by_stem.get(name[:end], ())))
                 elsewhere = (each for each in rotated if each.path != file.path and each.path not in vacated)
-                before = next((each for each in elsewhere if self._has_grown(file, each)), None)
+                before = next(
+                    (each for each in elsewhere if self._is_beside(file, each) and self._has_grown(file, each)), None
+                )
             if before:
                 moved[file.path] = file, before
                 vacated.add(before.path)
+                if not self._is_beside(file, before):
+                    self._stale.add(before.rank)
                 if before.path in others:
                     waiting.append(others[before.path])
         self._record_moves(moved, folder)
         for path in moved:
             del others[path]
         return [_as_before(file, before, folder) for file, before in moved.values() if file.known_lines]
+
+    def _is_beside(self, file: SourceFile, record: FileRecord) -> bool:
+        """Whether they are in one partition. Two days can have equal files."""
+        return self._partition_of(file.path) == self._partition_of(record.path)
 
     def _record_moves(self, moved: dict[str, tuple[SourceFile, FileRecord]], folder: str) -> None:
         for _, before in moved.values():
@@ -138,14 +156,8 @@ class FileMemory:
                 self.note(_as_before(file, before, folder), folder)
 
     def _order(self, file: SourceFile) -> tuple[float, list[Any]]:
-        return self.earlier_ranks.get(file.path, math.inf), _in_natural_order(file.path)
+        return self.earlier_ranks.get(file.path, math.inf), in_natural_order(file.path)
 
 
 def _as_before(file: SourceFile, before: FileRecord, folder: str, *, is_rewritten: bool = False) -> Unread:
     return Unread(file, before.name or f"{folder}/{before.path}", before.rank, is_rewritten)
-
-
-def _in_natural_order(path: str) -> list[Any]:
-    """`part-9` before `part-10`, and `orders.csv` before `orders (1).csv`."""
-    stem, _, ending = path.removesuffix(".gz").rpartition(".")
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", stem or ending))]

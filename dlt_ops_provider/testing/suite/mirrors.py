@@ -73,7 +73,8 @@ class MirrorTests:
     @pytest.mark.usefixtures("hinted")
     @pytest.mark.parametrize("kind", ["csv", "jsonl"])
     def test_a_rewritten_file_replaces_its_own_rows_and_their_children(self, shop: Workshop, kind: str) -> None:
-        shop.uses(f"dlt.sources.filesystem:read_{kind}", 'bucket_url = "inbox"')
+        may_be_emptied = "assertions.shop.min_rows_per_load = 0"
+        shop.uses(f"dlt.sources.filesystem:read_{kind}", 'bucket_url = "inbox"', may_be_emptied)
         put(shop, kind, a=[1, 2], b=[2], c=[9])
         shop.run()
         put(shop, kind, a=[3, 1], c=[])

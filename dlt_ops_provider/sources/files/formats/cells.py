@@ -31,7 +31,11 @@ _DIGITS_OF_A_FLOAT, _SAMPLE = 15, 100
 class CommaError(ValueError):
     """Numbers with a comma, which may set off their decimals or their thousands."""
 
-    def __init__(self, position: int) -> None:
+    def __init__(self, name: str, position: int) -> None:
+        super().__init__(
+            f'has a number with a comma in column {name!r}. Say what it means: decimal = ",", or '
+            f'thousands = ",", or dtype = {{ "{name}" = "string" }} if it is text'
+        )
         self.position = position
 
 
@@ -49,13 +53,11 @@ class Cells:
 
     def typed(self, name: str, cells: Any) -> Any:
         """Convert a column of text cells. Returns an Arrow column, or a list if the values are of mixed types."""
-        if nulls := self._nulls(name):
-            cells = pc.if_else(pc.is_in(cells, pa.array(nulls)), None, cells)
+        cells = self.without_nulls(name, cells)
         if cells.null_count == len(cells):
             return pa.nulls(len(cells))
-        stated = self._dtype(name) or self._table.declared(name)
-        is_stated = bool(stated) or plain(name) in self._table.checked
-        kind = stated or self._table.loaded(name) or self._found.get(name) or ("bigint" if is_stated else None)
+        is_stated = bool(self._dtype(name) or self._table.declared(name)) or plain(name) in self._table.checked
+        kind = self.wanted(name)
         if kind is None:
             return self._first(name, cells)
         if kind == "bool":
@@ -64,8 +66,17 @@ class Cells:
             return cells
         values = self._as_numbers(cells, kind, takes_codes=is_stated)
         if isinstance(values, list):
-            self._refuse_commas(cells)
+            self._refuse_commas(name, cells)
         return self._noted(name, values)
+
+    def wanted(self, name: str) -> str | None:
+        """A column's type, if that is known yet."""
+        known = self._dtype(name) or self._table.declared(name) or self._table.loaded(name) or self._found.get(name)
+        return known or ("bigint" if plain(name) in self._table.checked else None)
+
+    def without_nulls(self, name: str, cells: Any) -> Any:
+        nulls = self.nulls(name)
+        return pc.if_else(pc.is_in(cells, pa.array(nulls)), None, cells) if nulls else cells
 
     def _first(self, name: str, cells: Any) -> Any:
         """Text, unless every cell is a number or every cell a flag. A few cells are enough to tell most text."""
@@ -79,7 +90,7 @@ class Cells:
             # A line of totals is no row, and is found out by the column in which it has that word.
             kinds = {type(v) for v in values if not (isinstance(v, str) and _TOTAL.fullmatch(v))} if is_list else set()
             if str in kinds or (is_list and kinds <= {type(None)}):
-                self._refuse_commas(cells)
+                self._refuse_commas(name, cells)
                 self._found[name] = "text"
                 return cells
         self._found[name] = "decimal" if Decimal in kinds else "double" if float in kinds else "bigint"
@@ -111,7 +122,7 @@ class Cells:
             cells = pc.if_else(pc.match_substring_regex(cells, grouped), pc.replace_substring(cells, mark, ""), cells)
         return cells if point == "." else pc.replace_substring(pc.replace_substring(cells, ".", "?"), point, ".")
 
-    def _refuse_commas(self, cells: Any) -> None:
+    def _refuse_commas(self, name: str, cells: Any) -> None:
         """Raise if all cells look like numbers, some have a comma, and none shows that the point marks decimals."""
         first = None
         for scalar in self._with_points(pc.unique(cells.drop_null())):
@@ -121,7 +132,7 @@ class Cells:
             elif not re.fullmatch(r"\s*([+-]?\d+(\.\d{3})*)?\s*", cell) and (first is None or "." not in first):
                 return
         if first:
-            raise CommaError(pc.index(self._with_points(cells), first).as_py())
+            raise CommaError(name, pc.index(self._with_points(cells), first).as_py())
 
     def _dtype(self, name: str) -> str | None:
         given = self._options.get("dtype")
@@ -129,7 +140,7 @@ class Cells:
             return None
         return next((kind for start, kind in _DTYPES.items() if str(dtype).lower().startswith(start)), "text")
 
-    def _nulls(self, name: str) -> list[str]:
+    def nulls(self, name: str) -> list[str]:
         given = self._options.get("na_values", [])
         given = given.get(name, []) if isinstance(given, dict) else given
         nulls = list(map(str, given if isinstance(given, list) else [given]))

@@ -1,19 +1,26 @@
-"""What all file formats have in common, and those that need little more: Parquet, and any reader that is not ours."""
+"""What all file formats have in common, and any reader that is not ours."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
+from dlt_ops_provider.errors import SourceError
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.exclusion import Exclusion
-from dlt_ops_provider.sources.files.content import Lines, SourceFile
+from dlt_ops_provider.sources.files.content import BUFFER, SourceFile
+from dlt_ops_provider.sources.files.kinds import Kind
+from dlt_ops_provider.sources.files.unpacking import Content, unpack
 from dlt_ops_provider.store.row_json import Form
 from dlt_ops_provider.tables.names import FIELD, plain
+
+_READERS = {
+    Kind.TEXT: "read_csv",
+    Kind.JSON_LINES: "read_jsonl",
+    Kind.JSON: "read_json",
+    Kind.PARQUET: "read_parquet",
+    Kind.WORKBOOK: "read_excel",
+}
 
 
 @dataclass
@@ -67,16 +74,38 @@ class Format:
     form: Form = "arrow"
     resumes = False
     """Whether it can leave out the `known_lines` of a file."""
+    kinds: Collection[Kind] = ()
+    arguments: Collection[str] = ()
+    """Those that it takes besides what dlt's reader has in its signature."""
 
     def __init__(self, options: dict[str, Any], table: Table) -> None:
         self.options, self.table = options, table
 
-    def read(self, file: SourceFile) -> Iterator[Batch]:
+    def read(self, file: SourceFile, member_glob: str | None = None) -> Iterator[Batch]:
+        for content in unpack(file, member_glob):
+            if self.takes(content):
+                yield from self.parse(content)
+            elif content.stream.read(BUFFER).strip(b"\xef\xbb\xbf \t\r\n") or content.stream.peek():
+                raise self.wrong_kind(content)
+
+    @property
+    def has_lines(self) -> bool:
+        """Whether a file that is cut off still parses."""
+        return all(kind.has_lines for kind in self.kinds)
+
+    def takes(self, content: Content) -> bool:
+        return content.kind in self.kinds
+
+    def parse(self, content: Content) -> Iterator[Batch]:
         raise NotImplementedError
 
-    def lines(self, file: SourceFile) -> AbstractContextManager[Lines]:
-        errors = self.options.get("encoding_errors", "strict").replace("strict", "surrogateescape")
-        return file.lines(self.options.get("encoding", "utf-8"), errors)
+    def wrong_kind(self, content: Content) -> SourceError:
+        advice = "No reader takes that"
+        if reader := _READERS.get(content.kind):
+            advice = f'To read it, set uses = "dlt.sources.filesystem:{reader}"'
+        elif content.is_unpacked:
+            advice = "No reader takes that inside another archive"
+        return content.refusal(f"is {content.kind.value}. {advice}; to leave it out, narrow file_glob")
 
     def shown(self, line: str) -> str | None:
         """A bad line as the quarantine keeps it. Nothing tells which of its cells are those to exclude."""
@@ -92,24 +121,6 @@ class Format:
         return Batch(list(map(self.table.excluded.without, batch.rows)))
 
 
-class Parquet(Format):
-    """As with dlt, lists become nested tables and numbers have 64 bits, unless `use_pyarrow` is set."""
-
-    def __init__(self, options: dict[str, Any], table: Table) -> None:
-        super().__init__(options, table)
-        self.form = "arrow" if options.get("use_pyarrow") else "page"
-
-    def read(self, file: SourceFile) -> Iterator[Batch]:
-        with file.item.open() as content, pq.ParquetFile(content) as reader:
-            is_flat = not any(map(pa.types.is_nested, reader.schema_arrow.types))
-            for rows in reader.iter_batches(50_000 if is_flat or self.form == "arrow" else 5000):
-                batch: Batch = TableBatch(rows)
-                if self.form != "arrow":
-                    columns = TableBatch(rows).columns
-                    batch = ColumnBatch({k: _widest(v) for k, v in columns.items()}) if is_flat else Batch(batch.rows)
-                yield self.without_excluded(batch)
-
-
 class Other(Format):
     """A reader of dlt's kind: a function from files to items."""
 
@@ -117,14 +128,8 @@ class Other(Format):
         super().__init__(options, table)
         self._function = function
 
-    def read(self, file: SourceFile) -> Iterator[Batch]:
+    def read(self, file: SourceFile, member_glob: str | None = None) -> Iterator[Batch]:
         for item in self._function([file.item], **self.options):
             for batch in batches_of(item):
                 self.form = "arrow" if isinstance(batch, TableBatch) else "page"
                 yield self.without_excluded(batch)
-
-
-def _widest(column: Any) -> Any:
-    if pa.types.is_integer(column.type) and column.type != pa.uint64():
-        return column.cast(pa.int64())
-    return column.cast(pa.float64()) if pa.types.is_floating(column.type) else column

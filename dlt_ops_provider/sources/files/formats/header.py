@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,14 +13,17 @@ from typing import Any
 import duckdb
 
 from dlt_ops_provider.project.scratch import scratch
-from dlt_ops_provider.sources.files.content import refusal
 from dlt_ops_provider.sources.files.formats.format import Table
+from dlt_ops_provider.sources.files.formats.lines import refusal
+from dlt_ops_provider.sources.files.formats.names import is_surely_header, may_be_row
 
 SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
 _NAME = re.compile(r"[^\d@][^@]*(?<!n/a)", re.IGNORECASE)
-_MOST_ABOVE, _MOST_PAIRS, _MOST_LINES = 30, 15, 200
-_NO_KNOWN_NAME = (
+MOST_ABOVE, _MOST_PAIRS, MOST_LINES = 30, 15, 200
+_UNNAMED = "Unnamed: {}"
+LIKE_A_ROW = "looks like a row. If it is the header, set header = 0. If there is none, list the columns in names"
+NO_KNOWN_NAME = (
     "has none of the names that the table or the earlier files have. If the file lacks a header, add one. If it is of "
     "another kind, narrow file_glob. If this is its header, set header = 0"
 )
@@ -64,7 +68,7 @@ class HeaderFinder:
             skipped, separator = max(skipped, 1), separator or declared[1]
         numbers = [at for at, line in enumerate(sample) if at >= skipped and line.strip(f' "\r\n{SEPARATORS}')]
         row = self._options.get("header")
-        numbers = numbers[row if isinstance(row, int) else 0 :][:_MOST_LINES]
+        numbers = numbers[row if isinstance(row, int) else 0 :][:MOST_LINES]
         if not numbers:
             return None
         lines = [sample[at].rstrip("\r\n") + "\n" for at in numbers]
@@ -78,7 +82,7 @@ class HeaderFinder:
         if given := self._options.get("names"):
             return Header(found.separator, list(map(str, given)), header.end if isinstance(row, int) else at)
         if not self.is_placed and self._table.has_columns and not any(map(self._table.knows, filter(None, names))):
-            raise refusal(path, at + 1, _NO_KNOWN_NAME)
+            raise refusal(path, at + 1, NO_KNOWN_NAME)
         if not all(map(self._table.has, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
             raise refusal(path, at + 1, doubt)
         if header.end == 1:
@@ -90,7 +94,8 @@ class HeaderFinder:
             for found in self._suggestions(folder / "sample.csv", lines, separator):
                 if found.above and not self._is_only_metadata(folder / "above.csv", found, lines, numbers):
                     continue
-                if _agree(self._records(lines[found.above :], found.separator)):
+                records = self._records(lines[found.above :], found.separator)
+                if len(records[0]) > 1 and _agree(records):
                     return found
         usable = (each for each in SEPARATORS if len(self._records(lines[:1], each)[0]) > 1)
         return _Suggestion(separator or next(usable, ","), 0)
@@ -108,16 +113,21 @@ class HeaderFinder:
             table = next(self._suggestions(file, [lines[at] for at in split], found.separator), None)
             if len(split) > _MOST_PAIRS or (table and table.has_header and table.is_typed and not table.above):
                 return False
-        is_apart = len(above[-1]) == 1 or numbers[found.above] - numbers[found.above - 1] > 1
+        is_set_off = numbers[found.above] - numbers[found.above - 1] > 1
+        rows = self._records(lines[found.above + 1 :], found.separator)
+        if not (
+            any(map(self._table.knows, filter(None, names))) or ((rows or is_set_off) and is_surely_header(names, rows))
+        ):
+            return False  # such as a cell with a separator in it, in a file of one column
         are_names = all(map(_NAME.fullmatch, filter(None, names)))
-        return found.has_header and (is_apart or (found.is_typed and are_names))
+        return found.has_header and (len(above[-1]) == 1 or is_set_off or (found.is_typed and are_names))
 
     def _suggestions(self, file: Path, lines: Sequence[str], separator: str | None) -> Iterator[_Suggestion]:
         """DuckDB finds what stands above a header only if no line is ragged. Otherwise it is asked line by line."""
-        most = 1 if self.is_placed else min(_MOST_ABOVE, max(1, len(lines) - 1))
-        attempts = [(start, length, False) for start in range(most) for length in (_MOST_LINES, 2)]
+        most = 1 if self.is_placed else min(MOST_ABOVE, max(1, len(lines) - 1))
+        attempts = [(start, length, False) for start in range(most) for length in (MOST_LINES, 2)]
         if not self.is_placed:
-            attempts.insert(0, (0, _MOST_LINES, True))
+            attempts.insert(0, (0, MOST_LINES, True))
         for start, length, is_strict in attempts:
             file.write_text("".join(lines[start : start + length]), encoding="utf-8")
             given = {"delim": separator, "quote": self._dialect.get("quotechar", '"'), "skip": None if is_strict else 0}
@@ -148,9 +158,11 @@ class HeaderFinder:
                 f"has {len(names)} cell(s), and few of the lines below it have as many. If the header is further down, "
                 "set skiprows to the number of lines above it. If the cells are split wrongly, set sep"
             )
-        if not (found.has_header or self.is_placed):
-            return "looks like a row. If it is the header, set header = 0. If there is none, list the columns in names"
-        return None
+        if self.is_placed:
+            return None
+        names = [name.strip(' "') for name in names]
+        is_known = any(map(self._table.knows, filter(None, names)))
+        return LIKE_A_ROW if not found.has_header or (not is_known and may_be_row(names, rows)) else None
 
     def _records(self, lines: Sequence[str], separator: str) -> list[list[str]]:
         return list(csv.reader(lines, delimiter=separator, **self._dialect))
@@ -158,6 +170,27 @@ class HeaderFinder:
     @cached_property
     def _duckdb(self) -> Any:
         return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+
+
+def field_names(
+    path: str, header: Header, are_empty: Sequence[bool], table: Table, *, is_placed: bool
+) -> dict[int, str]:
+    """By position, those of the columns that are to be read."""
+    names, seen = {}, Counter[str]()
+    for at, (name, is_empty) in enumerate(zip(header.names, are_empty, strict=True)):
+        if table.excluded.drops(name) if name else is_empty:
+            continue
+        is_index = not at and all(header.names[1:])  # as pandas and R write one
+        if not (name or is_index or is_placed or table.has(_UNNAMED.format(at))):
+            raise refusal(
+                path,
+                header.end,
+                f"has no name for column {at + 1}, so it may be a title. Set skiprows to the number of lines above "
+                "the header, or to 0 if this is the header",
+            )
+        names[at] = f"{name}.{seen[name]}" if name and seen[name] else name or _UNNAMED.format(at)
+        seen[name] += 1
+    return {at: name for at, name in names.items() if not table.excluded.drops(name)}
 
 
 def fits(cells: Sequence[str], width: int) -> bool:

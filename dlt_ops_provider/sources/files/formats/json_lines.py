@@ -1,6 +1,6 @@
 """Reads JSON Lines. Arrow takes each block of flat objects that it is sure to read exactly, and Python any other."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,52 +11,61 @@ from pydantic_core import from_json
 
 from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
-from dlt_ops_provider.sources.files.content import SourceFile, refusal
 from dlt_ops_provider.sources.files.formats.format import Format, Table
+from dlt_ops_provider.sources.files.formats.lines import Lines
+from dlt_ops_provider.sources.files.kinds import Kind
+from dlt_ops_provider.sources.files.unpacking import Content
 
-_WORTH_ARROW, _PAGE = 1000, 5000
+PAGE, _WORTH_ARROW = 5000, 1000
 _KINDS = {pa.int64(): ("bigint", "double"), pa.float64(): ("double",), pa.bool_(): ("bool",)}
 
 
 class JsonBatch(ColumnBatch):
     """Its rows are parsed from their lines if anyone asks, as a column cannot tell a null from an absent key."""
 
-    def __init__(self, columns: Mapping[str, Any], lines: Sequence[str]) -> None:
+    def __init__(self, columns: Mapping[str, Any], lines: Sequence[str], added: Row | None = None) -> None:
+        """`added` has the values of the columns that are not from the lines."""
         super().__init__(columns, is_untyped=True)
-        self._lines = lines
+        self.lines, self._added = lines, added or {}
 
     def lacking(self, column: str) -> list[int]:
         return [] if column in self.columns and not self.columns[column].null_count else Batch.lacking(self, column)
 
     def _take(self, positions: Sequence[int]) -> "JsonBatch":
-        return JsonBatch(self._columns_at(positions), [self._lines[at] for at in positions])
+        return JsonBatch(self._columns_at(positions), [self.lines[at] for at in positions], self._added)
 
     def _read_rows(self) -> list[Row]:
-        return list(map(from_json, self._lines))
+        return [from_json(line) | self._added for line in self.lines]
 
 
 class JsonLines(Format):
     form = "page"
     resumes = True
+    kinds: Collection[Kind] = (Kind.JSON_LINES,)
+    arguments = frozenset({"encoding"})
 
     def __init__(self, options: dict[str, Any], table: Table) -> None:
         super().__init__(options, table)
         self._is_flat = not table.excluded
 
-    def read(self, file: SourceFile) -> Iterator[Batch]:
-        with self.lines(file) as lines:
-            lines.skip_to(file.known_lines)
-            while block := lines.take():
-                first = lines.count - len(block) + 1
-                if first == 1 and (start := next(filter(str.strip, block), "").strip()) in ("[", "{"):
-                    raise refusal(file.path, 1, f"is only {start!r}; JSON Lines have one whole object on each line")
-                if self._is_flat and len(block) >= _WORTH_ARROW and (batch := self._by_arrow(block)):
-                    yield batch
-                    continue
-                for at in range(0, len(block), _PAGE):
-                    yield from self._by_python(file, block[at : at + _PAGE], first + at)
+    def takes(self, content: Content) -> bool:
+        """Its first line may be a bad one."""
+        return super().takes(content) or (content.kind == Kind.TEXT and b"\n{" in content.stream.peek())
 
-    def _by_arrow(self, block: list[str]) -> Batch | None:
+    def parse(self, content: Content) -> Iterator[Batch]:
+        lines = Lines(content, self.options)
+        lines.skip_to(content.file.known_lines)
+        while block := lines.take():
+            if batch := self.by_arrow(block):
+                yield batch
+                continue
+            first = lines.count - len(block) + 1
+            for at in range(0, len(block), PAGE):
+                yield from self._by_python(content, block[at : at + PAGE], first + at)
+
+    def by_arrow(self, block: list[str]) -> Batch | None:
+        if not self._is_flat or len(block) < _WORTH_ARROW:
+            return None
         with suppress(pa.ArrowException):
             # Arrow would make times of some text, and drop their zones.
             sample = _parse(block[:100], [])
@@ -77,7 +86,7 @@ class JsonLines(Format):
         wanted = self.table.declared(name) or self.table.loaded(name)
         return column.type in _KINDS and wanted in (None, *_KINDS[column.type])
 
-    def _by_python(self, file: SourceFile, block: list[str], first: int) -> Iterator[Batch]:
+    def _by_python(self, content: Content, block: list[str], first: int) -> Iterator[Batch]:
         rows, bad = [], []
         for number, line in enumerate(block, first):
             try:
@@ -85,12 +94,12 @@ class JsonLines(Format):
             except ValueError as error:
                 if line.strip(" \t\r\n\x1a"):
                     problem = f"is not JSON ({str(error).rpartition(' at line')[0]})"
-                    bad.append(bad_line(file.path, number, problem, self.shown(line)))
+                    bad.append(bad_line(content.path, number, problem, self.shown(line)))
                 continue
             if isinstance(row, dict):
                 rows.append(row)
             else:
-                bad.append(bad_line(file.path, number, "is JSON, but no object", self.shown(line)))
+                bad.append(bad_line(content.path, number, "is JSON, but no object", self.shown(line)))
         if rows:
             yield self.without_excluded(Batch(rows))
         if bad:

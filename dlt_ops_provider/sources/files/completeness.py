@@ -1,0 +1,53 @@
+"""A check that nobody declares: a file that is empty or cut off must not take the place of one that was whole."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dlt_ops_provider.checks.findings import Finding
+from dlt_ops_provider.checks.violations import Violation
+from dlt_ops_provider.destinations.sql import count_rows, select
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.tables.own import FILE
+
+
+@dataclass
+class Doubtful:
+    """A file that has no rows, or that ends in mid-line, where the table may have rows from an earlier version."""
+
+    name: str
+    """As in `_dlt_file`."""
+    path: str
+    rows: int
+    """How many it has now."""
+    is_cut: bool = False
+    """Whether that is clear even if it has as many rows as before."""
+
+
+def incomplete_files(target: Target, resource: str, table: Any, files: list[Doubtful]) -> Iterator[Finding]:
+    """`table` is the stored schema of the resource's."""
+    loaded = _rows_by_file(target, table, [each.name for each in files])
+    violations = []
+    for file in files:
+        had = loaded.get(file.name, 0)
+        if had and not file.rows:
+            problem = "has no rows now. Deliver it again, or take it out of the folder"
+        elif had and (file.is_cut or file.rows < had):
+            problem = "ends in the middle of a line, so it looks cut off. Deliver it again, or end its last line"
+        else:
+            continue
+        text = f"{file.path} has loaded before, and {problem}; set min_rows_per_load = 0 if it may be emptied"
+        violations.append(Violation((text,)))
+    if violations:
+        yield Finding(resource=resource, check="files_are_whole", rows_failed=None, violations=violations)
+
+
+def _rows_by_file(target: Target, table: Any, names: list[str]) -> dict[str, int]:
+    """Where the table cannot tell, each is taken to have had a row."""
+    if not (target.adapter and FILE in map(str.lower, table["columns"])):
+        return dict.fromkeys(names, 1)
+    sql = target.adapter.sql
+    file = sql.own(FILE, "t")
+    query = select([file, count_rows()], sql.table(table["name"], "t"), sql.among(file, names)).group_by(file)
+    with target.connected():
+        return {name: int(count) for name, count in target.adapter.run(query)}

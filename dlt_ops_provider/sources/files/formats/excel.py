@@ -1,0 +1,175 @@
+"""Reads one sheet of a workbook. Cells keep their types, and a column that mixes types is typed as in CSV."""
+
+import json
+import logging
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dlt_ops_provider.checks.batch import Batch
+from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
+from dlt_ops_provider.sources.files.formats import cells, workbook
+from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
+from dlt_ops_provider.sources.files.formats.format import Format, Table
+from dlt_ops_provider.sources.files.formats.header import (
+    LIKE_A_ROW,
+    MOST_ABOVE,
+    MOST_LINES,
+    NO_KNOWN_NAME,
+    Header,
+    field_names,
+)
+from dlt_ops_provider.sources.files.formats.lines import refusal
+from dlt_ops_provider.sources.files.formats.names import is_surely_header, may_be_row
+from dlt_ops_provider.sources.files.kinds import Kind
+from dlt_ops_provider.sources.files.unpacking import Content
+
+log = logging.getLogger(__name__)
+
+_WHOLE_IN_A_DOUBLE = 2**53
+
+
+class Excel(Format):
+    """Takes some of the arguments of pandas' `read_excel`. A line is a row of the sheet, by its number."""
+
+    kinds = (Kind.WORKBOOK, Kind.ZIP)  # inside an archive, a workbook is not told from another zip
+    arguments = frozenset({"sheet_name", "skiprows", "header", "names", *cells.OPTIONS})
+
+    def __init__(self, options: dict[str, Any], table: Table) -> None:
+        super().__init__(options, table)
+        self._cells = Cells(options, table)
+        self._is_placed = any(key in options for key in ("skiprows", "header", "names"))
+
+    def parse(self, content: Content) -> Iterator[Batch]:
+        with content.on_disk() as path:
+            header, first = None, 1
+            for page in self._pages(content, path):
+                numbered = [(number, row) for number, row in enumerate(page, first) if _has_values(row)]
+                first += len(page)
+                header = header or self._header(content.path, numbered)
+                if header:
+                    names = [name or None for name in header.names]
+                    rows = [(number, row) for number, row in numbered if number > header.end and row != names]
+                    yield from self._batches(content.path, header, rows)
+
+    def _pages(self, content: Content, path: Path) -> Iterator[list[list[Any]]]:
+        command = [sys.executable, "-P", workbook.__file__, str(path), json.dumps(self.options.get("sheet_name"))]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            output: Any = process.stdout
+            with suppress(pickle.UnpicklingError, EOFError):  # its exit status tells whether that was all
+                while True:
+                    if isinstance(page := pickle.load(output), str):
+                        raise content.refusal(page)
+                    yield page
+        if process.returncode:
+            raise content.refusal(
+                f"is damaged, or its sheet takes over {workbook.MOST_MEMORY >> 30} GB of memory, which is the limit. "
+                "Clear any stray cell far from the table, or save it as CSV"
+            )
+
+    def _header(self, path: str, numbered: Sequence[tuple[int, list[Any]]]) -> Header | None:
+        """Above it there may be a title, and labels with their values: lines of one or two cells."""
+        skipped, stated = int(self.options.get("skiprows", 0)), self.options.get("header")
+        sample = list(islice(((n, list(map(_text, row))) for n, row in numbered if n > skipped), MOST_LINES))
+        if not (sample := sample[stated if isinstance(stated, int) else 0 :]):
+            return None
+        lines = [[cell.strip() for cell in row] for _, row in sample]
+        if given := self.options.get("names"):
+            names = [*map(str, given), *[""] * len(lines[0])][: len(lines[0])]
+            return Header("", names, sample[0][0] - (not isinstance(stated, int)))
+        at = 0 if self._is_placed else self._lines_above(lines)
+        number, names = sample[at][0], lines[at]
+        if not self._is_placed and not any(map(self.table.knows, filter(None, names))):
+            if self.table.has_columns:
+                raise refusal(path, number, NO_KNOWN_NAME)
+            if may_be_row(names, lines[at + 1 :]):
+                raise refusal(path, number, LIKE_A_ROW)
+        if number > 1:
+            log.info("%s: its rows start after line %s", path, number)
+        return Header("", names, number)
+
+    def _lines_above(self, lines: Sequence[Sequence[str]]) -> int:
+        filled = [[cell for cell in line if cell] for line in lines]
+        most = min(2, max(map(len, filled)) - 1)
+        for at, line in enumerate(filled[: MOST_ABOVE + 1]):
+            known = sum(map(self.table.knows, line))
+            if len(line) > most:
+                return at if known or is_surely_header(lines[at], lines[at + 1 :]) else 0
+            if len(line) == 2 and (known == 2 or all(is_surely_header([cell], []) for cell in line)):
+                return at
+        return 0
+
+    def _batches(self, path: str, header: Header, rows: Sequence[tuple[int, list[Any]]]) -> Iterator[Batch]:
+        """A row with an error, such as #DIV/0!, is a bad line, unless `na_values` lists it."""
+        if not rows:
+            return
+        numbers, values = zip(*rows, strict=True)
+        columns = list(zip(*values, strict=True))
+        kinds = [set(map(type, column)) - {type(None)} for column in columns]
+        names = field_names(path, header, [not each for each in kinds], self.table, is_placed=self._is_placed)
+        problems: dict[int, str] = {}
+        for at, name in names.items():
+            if bytes in kinds[at]:
+                nulls = self._cells.nulls(name)
+                errors = {n: v.decode() for n, v in enumerate(columns[at]) if type(v) is bytes}
+                problems |= {n: f"has {v} in column {name!r}" for n, v in errors.items() if v not in nulls}
+                columns[at] = tuple(None if type(value) is bytes else value for value in columns[at])
+                kinds[at].remove(bytes)
+        try:
+            typed = {
+                self.table.field(name, names.values()): self._typed(name, columns[at], kinds[at])
+                for at, name in names.items()
+            }
+        except CommaError as error:
+            raise refusal(path, numbers[error.position], str(error)) from None
+        if batch := ColumnBatch(typed, is_untyped=True).without(problems):
+            yield batch
+        if problems:
+            texts = {at: self.shown(",".join(map(_text, values[at]))) for at in sorted(problems)}
+            yield BadLines([bad_line(path, numbers[at], problems[at], text) for at, text in texts.items()])
+
+    def _typed(self, name: str, values: Sequence[Any], kinds: set[type]) -> Any:
+        wanted = self._cells.wanted(name)
+        is_uniform = len(kinds) == 1 or kinds == {date, datetime} or kinds == {int, float}
+        if not is_uniform or wanted == "text" or (str in kinds and wanted):
+            texts = pa.array(values if kinds == {str} else [_text(value) for value in values], pa.string())
+            return self._cells.typed(name, _without_empty(texts))
+        if str in kinds:  # digits that were entered as text are a code
+            return self._cells.without_nulls(name, _without_empty(pa.array(values, pa.string())))
+        if self._cells.nulls(name) and kinds <= {int, float}:
+            nulls = self._cells.nulls(name)
+            values = [None if _text(value) in nulls else value for value in values]
+        if date in kinds:  # calamine gives a time at midnight as a date
+            values = [datetime.combine(value, time()) if type(value) is date else value for value in values]
+        elif float in kinds and wanted != "double":  # and any number as a float
+            numbers = pa.array(values, pa.float64())
+            is_whole = pc.and_(pc.equal(numbers, pc.floor(numbers)), pc.less(pc.abs(numbers), _WHOLE_IN_A_DOUBLE))
+            return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
+        return list(values) if timedelta in kinds else pa.array(values)
+
+
+def _has_values(row: Sequence[Any]) -> bool:
+    return any(value is not None and (type(value) is not str or value.strip()) for value in row)
+
+
+def _without_empty(texts: Any) -> Any:
+    return pc.if_else(pc.equal(texts, ""), None, texts)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < _WHOLE_IN_A_DOUBLE:
+        return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, date):
+        return value.isoformat()
+    return "" if value is None else str(value)
