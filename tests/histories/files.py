@@ -1,5 +1,6 @@
-"""Histories of a folder of CSV or JSON Lines files, with a key or without, and a model of its table."""
+"""Histories of a folder whose files come late, again, corrected, moved or in part, and a model of its table."""
 
+import gzip
 import json
 import os
 from copy import deepcopy
@@ -16,6 +17,7 @@ resources.shop = {{ {hints} }}
 on_failure = "quarantine"
 columns.flaw = {{ max = {worst} }}
 """
+ARGUMENTS = 'bucket_url = "inbox"\nfile_glob = "**"'
 KEYS = 5
 
 
@@ -48,10 +50,14 @@ class File:
 @dataclass
 class Table:
     is_keyed: bool
+    resumes: bool
+    """Whether a file that has grown is read from where it ended."""
     rows: list[Row] = field(default_factory=list)
     quarantine: dict[object, Rejected] = field(default_factory=dict)
     files: dict[int, list[Line]] = field(default_factory=dict)
     """By rank, as they were last read."""
+    stale: set[int] = field(default_factory=set)
+    """The files that were away when another dropped a key."""
 
     def open_rows(self):
         return [each for each in self.quarantine.values() if each.state == "open"]
@@ -61,7 +67,9 @@ class Table:
         read, rewritten = [], set()
         for rank, lines in sorted(folder.items()):
             known = self.files.get(rank, [])
-            if lines[: len(known)] != known:
+            is_same = lines == known or (lines[: len(known)] == known and (self.resumes or not known))
+            if rank in self.stale or not is_same:
+                self.stale.discard(rank)
                 rewritten.add(rank)
                 known = []
             read += [Row(rank, run, at, line, len(known)) for at, line in enumerate(lines) if at >= len(known)]
@@ -101,6 +109,7 @@ class Table:
             key = old.line.id
             if old.rank not in rewritten or any(row.line.id == key and row.rank >= old.rank for row in read):
                 continue
+            self.stale |= self.files.keys() - folder.keys()
             latest = max((rank for rank, lines in folder.items() if any(line.id == key for line in lines)), default=0)
             if latest and not any(row.rank == latest and row.line.id == key for row in read):
                 found += [Row(latest, run, at, line, 0) for at, line in enumerate(folder[latest]) if line.id == key]
@@ -136,9 +145,12 @@ class Table:
 
 class FileHistory(History):
     def begin(self):
-        self.format = self.random.choice(["csv", "jsonl"])
-        self.model = Table(is_keyed=self.shop.warehouse.merges and self.chance(0.65))
-        self.files, self.worst, self._numbers = [], 0, count(1)
+        self.format = self.random.choice(["csv", "csv", "jsonl", "jsonl", "csv.gz", "json"])
+        self.model = Table(
+            is_keyed=self.shop.warehouse.merges and self.chance(0.65), resumes=self.format in ("csv", "jsonl")
+        )
+        self.files, self.away, self.worst, self._numbers = [], [], 0, count(1)
+        self.tally[self.format] += 1
         self.tally["keyed" if self.model.is_keyed else "keyless files"] += 1
         self.log.append(f"{self.format}, keyed: {self.model.is_keyed}")
         for _ in range(2):
@@ -146,19 +158,41 @@ class FileHistory(History):
         self._run()
 
     def choices(self):
-        return {self.run: 2, self.replay: bool(self.model.open_rows())}
+        return {self.run: 3, self.replay: bool(self.model.open_rows()), self.partial: bool(self._loaded())}
 
     def run(self):
         """Between two runs a file changes in one way at most: one that is renamed and changed is another file."""
         if self.chance(0.5):
             self.worst = self.random.choice([0, 0, 1, 2])
-        changes = [self._grow, self._grow, self._rewrite, self._rewrite, self._rewrite, self._rename, self._delete]
-        for file in self.random.sample(self.files, min(len(self.files), self.random.randint(1, 2))):
-            change = self.random.choice(changes)
-            self.tally[change.__name__.lstrip("_")] += 1
-            change(file)
+        changes = [*[self._grow] * 2, *[self._rewrite] * 4, self._repeat, self._rename, *[self._take_away] * 2]
+        returning = [file for file in self.away if self.chance(0.6)]
+        changed = self.random.sample(self.files, min(len(self.files), self.random.randint(1, 2)))
+        unchanged = [file for file in self.files if file not in changed]
+        for file in changed:
+            self._do(self.random.choice(changes), file)
+        if unchanged and self.chance(0.25):
+            self._do(self._copy, self.random.choice(unchanged))
+        for file in returning:
+            self._do(self._return, file)
         if self.chance(0.4) or not self.files:
-            self._add()
+            self._do(self.random.choice([self._add, self._add_late]))
+        if self.chance(0.2):
+            self._do(self._start_upload)
+        self._run()
+
+    def partial(self):
+        """A file that has rows in the table comes again empty or cut off, and then whole."""
+        file = self.random.choice(self._loaded())
+        whole = self._content(file.lines)
+        first = whole.index(b"\n") + 1 if self.format == "csv" else 3
+        ends = [end for end in range(first, len(whole)) if not whole[:end].endswith(b"\n")]
+        content = self.random.choice([b"", self._content([]), *[whole[: self.random.choice(ends)]] * 2])
+        self._put(file.path, content)
+        self.log.append(f"{file.path} comes as {content}")
+        parses = self.model.resumes or content in (b"", self._content([]))
+        error = "AssertionFailedError" if parses else "SourceError"
+        self.run_stages(self.new_run(), Outcome(self.model, error=error))
+        self._do(self.random.choice([self._repeat, self._grow, self._rewrite]), file)
         self._run()
 
     def replay(self):
@@ -188,7 +222,14 @@ class FileHistory(History):
     def _configure(self):
         hints = 'primary_key = "id", write_disposition = "merge"' if self.model.is_keyed else ""
         config = CONFIG.format(hints=hints, worst=self.worst)
-        self.shop.uses(f"dlt.sources.filesystem:read_{self.format}", 'bucket_url = "inbox"', config)
+        self.shop.uses(f"dlt.sources.filesystem:read_{self.format.removesuffix('.gz')}", ARGUMENTS, config)
+
+    def _do(self, change, *arguments):
+        self.tally[change.__name__.lstrip("_")] += 1
+        change(*arguments)
+
+    def _loaded(self):
+        return [file for file in self.files if any(row.rank == file.rank for row in self.model.rows)]
 
     def _new_line(self):
         return Line(self.random.randrange(KEYS), next(self._numbers), self.random.choice([0, 0, 0, 0, 1, 2]))
@@ -207,6 +248,24 @@ class FileHistory(History):
         self.files.append(File(self._new_path(), []))
         self._write(self.files[-1], self._more([self._new_line()]))
 
+    def _add_late(self):
+        """By its name and its time it is older than the others."""
+        self.files.append(File(f"inbox/A{next(self._numbers):03}.{self.format}", self._more([self._new_line()])))
+        self._put(self.files[-1].path, self._content(self.files[-1].lines), since=1_600_000_000)
+
+    def _start_upload(self):
+        self._put(f"{self._new_path()}.part", self._content([self._new_line()])[:-3])
+
+    def _repeat(self, file):
+        self._write(file, file.lines)
+
+    def _copy(self, file):
+        """One with the content of a file that has gone would be that file."""
+        present = {each.rank for each in self.files if each.lines == file.lines}
+        if all(rank in present for rank, lines in self.model.files.items() if lines == file.lines):
+            self.files.append(File(self._new_path(), []))
+            self._write(self.files[-1], file.lines)
+
     def _grow(self, file):
         self._write(file, self._more(file.lines))
 
@@ -215,18 +274,37 @@ class FileHistory(History):
         self._write(file, self._more(lines) if not lines or self.chance(0.5) else lines)
 
     def _rename(self, file):
-        before, file.path = file.path, self._new_path()
-        (self.shop.root / before).rename(self.shop.root / file.path)
+        self._move(file, self._new_path().replace("inbox/", self.random.choice(["inbox/", "inbox/done/"])))
 
-    def _delete(self, file):
+    def _take_away(self, file):
         self.files.remove(file)
-        (self.shop.root / file.path).unlink()
+        self.away.append(file)
+        self._move(file, file.path.replace("inbox/", "away/"))
+
+    def _return(self, file):
+        self.away.remove(file)
+        self.files.append(file)
+        self._move(file, file.path.replace("away/", "inbox/") if self.chance(0.6) else self._new_path())
+
+    def _move(self, file, path):
+        (self.shop.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.shop.root / file.path).rename(self.shop.root / path)
+        file.path = path
 
     def _write(self, file, lines):
         file.lines = lines
-        if self.format == "csv":
-            texts = [",".join(map(str, line)) for line in (Line._fields, *lines)]
-        else:
-            texts = [json.dumps(line._asdict()) for line in lines]
-        moment = 1_700_000_000 + next(self._numbers)  # a clock may be too coarse to tell two writes apart
-        os.utime(self.shop.write(file.path, "".join(f"{text}\n" for text in texts)), (moment, moment))
+        self._put(file.path, self._content(lines))
+
+    def _content(self, lines):
+        if self.format == "json":
+            return json.dumps([line._asdict() for line in lines]).encode()
+        if self.format == "jsonl":
+            return "".join(f"{json.dumps(line._asdict())}\n" for line in lines).encode()
+        content = "".join(f"{','.join(map(str, line))}\n" for line in (Line._fields, *lines)).encode()
+        return gzip.compress(content, mtime=0) if self.format == "csv.gz" else content
+
+    def _put(self, path, content, since=1_700_000_000):
+        file = self.shop.write(path, "")
+        file.write_bytes(content)
+        moment = since + next(self._numbers)  # a clock may be too coarse to tell two writes apart
+        os.utime(file, (moment, moment))

@@ -52,6 +52,7 @@ def test_cells_keep_their_types_and_an_error_is_a_bad_line(shop):
         [2, "01234", "13", midnight, None, None, False, ("=NA()", "#N/A")],
         [3, 1, "14", noon, None, None, False, ("=1/0", "#DIV/0!")],
         [4, 2, "15", noon, None, None, False, 0.5],
+        [5, 2, "16", 46023, None, None, False, 0.5],
     ]
     arguments = 'sheet_name = "Orders"\nna_values = ["#N/A"]'
     reads(shop, {"a.xlsx": workbook(Notes=[["x"]], Orders=rows)}, arguments, HOLD, "excel")
@@ -59,7 +60,10 @@ def test_cells_keep_their_types_and_an_error_is_a_bad_line(shop):
         (1, "99501", "12", noon, midnight, time(8, 30), True, 1.0),
         (2, "01234", "13", midnight, None, None, False, None),
     ]
-    assert [why for _, why in shop.rejected()] == ["line 4 of a.xlsx has #DIV/0! in column 'rate'"]
+    assert sorted(why for _, why in shop.rejected()) == [
+        "line 4 of a.xlsx has #DIV/0! in column 'rate'",
+        "line 6 of a.xlsx has a number in column 'placed'; format the cell as a date",
+    ]
 
 
 @pytest.mark.slow

@@ -111,11 +111,9 @@ class FileMemory:
                 continue
             # Another file's content under a known path may be chance, unless it has that file's time too.
             is_free = file.path in vacated or file.path not in self.records
-            same = (
-                each
-                for each in by_size[file.size]
-                if each.stamp == file.stamp or (is_free and self._is_beside(file, each))
-            )
+            same = [each for each in by_size[file.size] if each.stamp == file.stamp]
+            if is_free:
+                same += [each for each in by_size[file.size] if self._is_beside(file, each)]
             before = next((each for each in same if each.path not in vacated and each.digest == file.digest), None)
             if not before:  # a log is written to until it is rotated, as from app.csv to app.1.csv
                 name = PurePosixPath(file.path).name

@@ -36,6 +36,7 @@ from dlt_ops_provider.sources.files.unpacking import Content
 log = logging.getLogger(__name__)
 
 _WHOLE_IN_A_DOUBLE = 2**53
+_NUMBERS = frozenset({int, float})
 
 
 class Excel(Format):
@@ -47,6 +48,7 @@ class Excel(Format):
     def __init__(self, options: dict[str, Any], table: Table) -> None:
         super().__init__(options, table)
         self._cells = Cells(options, table)
+        self._of_times: set[str] = set()
         self._is_placed = any(key in options for key in ("skiprows", "header", "names"))
 
     def parse(self, content: Content) -> Iterator[Batch]:
@@ -124,6 +126,13 @@ class Excel(Format):
                 problems |= {n: f"has {v} in column {name!r}" for n, v in errors.items() if v not in nulls}
                 columns[at] = tuple(None if type(value) is bytes else value for value in columns[at])
                 kinds[at].remove(bytes)
+            if (
+                self._is_of_times(name, kinds[at]) and kinds[at] & _NUMBERS
+            ):  # they would be taken for seconds since 1970
+                serials = (n for n, value in enumerate(columns[at]) if type(value) in _NUMBERS)
+                problems |= dict.fromkeys(serials, f"has a number in column {name!r}; format the cell as a date")
+                columns[at] = tuple(None if type(value) in _NUMBERS else value for value in columns[at])
+                kinds[at] -= _NUMBERS
         try:
             typed = {
                 self.table.field(name, names.values()): self._typed(name, columns[at], kinds[at])
@@ -137,16 +146,23 @@ class Excel(Format):
             texts = {at: self.shown(",".join(map(_text, values[at]))) for at in sorted(problems)}
             yield BadLines([bad_line(path, numbers[at], problems[at], text) for at, text in texts.items()])
 
+    def _is_of_times(self, name: str, kinds: set[type]) -> bool:
+        if wanted := self._cells.wanted(name):
+            return wanted in ("timestamp", "date")
+        if kinds & {date, datetime}:
+            self._of_times.add(name)
+        return name in self._of_times
+
     def _typed(self, name: str, values: Sequence[Any], kinds: set[type]) -> Any:
         wanted = self._cells.wanted(name)
-        is_uniform = len(kinds) == 1 or kinds == {date, datetime} or kinds == {int, float}
-        if not is_uniform or wanted == "text" or (str in kinds and wanted):
+        is_uniform = len(kinds) == 1 or kinds == {date, datetime} or kinds == _NUMBERS
+        has_marks = "decimal" in self.options or "thousands" in self.options
+        if not is_uniform or wanted == "text" or (str in kinds and (wanted or has_marks)):
             texts = pa.array(values if kinds == {str} else [_text(value) for value in values], pa.string())
             return self._cells.typed(name, _without_empty(texts))
         if str in kinds:  # digits that were entered as text are a code
             return self._cells.without_nulls(name, _without_empty(pa.array(values, pa.string())))
-        if self._cells.nulls(name) and kinds <= {int, float}:
-            nulls = self._cells.nulls(name)
+        if kinds <= _NUMBERS and (nulls := self._cells.nulls(name)):
             values = [None if _text(value) in nulls else value for value in values]
         if date in kinds:  # calamine gives a time at midnight as a date
             values = [datetime.combine(value, time()) if type(value) is date else value for value in values]
