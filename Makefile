@@ -78,6 +78,7 @@ bench: install
 	$(BIN)/python -m benchmarks.speed $(if $(PEER),--peer $(PEER))
 	$(BIN)/python -m benchmarks.replication $(if $(SLING),--sling $(SLING))
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.small_run
 	$(BIN)/python -m benchmarks.quarantine
 	$(BIN)/python -m benchmarks.lake_history

@@ -169,10 +169,19 @@ def test_a_bad_line_is_one_bad_row_with_its_place(shop, blocks, request):
         ('id,note\n1,"a\n2,b"\n', "line 2 opens a quote.*quoting = 0", "quoting = 0", ["a\n2,b"]),
         ('id,note\n1,"a \\"b\\" c"\n', "line 2 .*escapechar", "escapechar = '\\'", ['a "b" c']),
         ('id,note\n1,"Big" desk\n', "line 2 .*after its closing quote", "quoting = 3", ['"Big" desk']),
+        ('id,"note\n1,a\n2,b"\n3,c\n', "line 1 opens a quote", "quoting = 3", ["a", 'b"', "c"]),
         ("Anna,Berlin\nTom,Paris\n", "line 1 looks like a row", "names = ['who', 'note']", ["Berlin", "Paris"]),
         ("a@x.org\nb@x.org\n", "line 1 looks like a row", "names = ['note']", ["a@x.org", "b@x.org"]),
     ],
-    ids=["stray quotes", "a cell like rows", "backslash", "text after a quote", "words alone", "one column"],
+    ids=[
+        "stray quotes",
+        "a cell like rows",
+        "backslash",
+        "text after a quote",
+        "in the header",
+        "words alone",
+        "one column",
+    ],
 )
 def test_no_quote_and_no_missing_header_loses_a_row_or_changes_a_value(shop, text, refusal, setting, notes):
     with pytest.raises((SourceError, AssertionFailedError), match=refusal):
@@ -186,6 +195,14 @@ def test_quotes_that_are_in_order_need_no_setting_and_a_stray_pair_swallows_noth
     reads(shop, {"a.csv": text}, config=HOLD)
     assert shop.column("note", "shop") == ['24" screen', "Main St 1\nBerlin, DE", 'a "b" ', "e", "f"]
     assert [row["_dlt_text"] for row, _ in shop.rejected()] == ['4,"d,4']
+
+
+@pytest.mark.slow
+def test_quotes_are_checked_where_pandas_splits_the_lines(shop):
+    with pytest.raises(SourceError, match=r"line 2 .*escapechar"):
+        reads(shop, {"a.csv": 'id,note\n1,"a \\"b\\" c"\n'}, 'usecols = ["note"]')
+    reads(shop, {}, "usecols = ['note']\nescapechar = '\\'")
+    assert shop.column("note", "shop") == ['a "b" c']
 
 
 def test_a_file_of_one_column_keeps_cells_with_a_separator(shop):

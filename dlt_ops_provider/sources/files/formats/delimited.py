@@ -2,11 +2,11 @@
 
 import csv
 import logging
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
 from dlt_ops_provider.sources.files.formats.format import Format, Table
 from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names, fits
 from dlt_ops_provider.sources.files.formats.lines import LONGEST, Lines, refusal
-from dlt_ops_provider.sources.files.formats.names import shape_of
+from dlt_ops_provider.sources.files.formats.quotes import STRAY_QUOTE, Dialect
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -30,10 +30,6 @@ log = logging.getLogger(__name__)
 _DIALECT = {"quotechar", "escapechar", "doublequote", "quoting", "skipinitialspace"}
 _OURS = {"sep", "delimiter", "skiprows", "header", "names", "encoding", "encoding_errors", "chunksize"}
 _SAMPLE = 1 << 16
-_STRAY_QUOTE = (
-    "opens a quote that a later line closes, and those lines look like rows. If a quote is a character like any other, "
-    "set quoting = 3. If they are one cell, set quoting = 0"
-)
 
 
 class _Block(NamedTuple):
@@ -82,6 +78,8 @@ class Csv(Format):
             sample += more
         if header is None:
             return
+        if any(map(self._dialect_of(header).is_swallowing_name, header.names)):
+            raise refusal(path, header.end - "".join(header.names).count("\n"), STRAY_QUOTE)
         if header.end > 1:
             log.info("%s: its rows start after line %s", path, header.end)
         lines.put_back(sample)
@@ -93,20 +91,15 @@ class Csv(Format):
                 yield self._typed(path, header, part) if isinstance(part, _Block) else part
 
     def _by_arrow(self, header: Header, block: list[str], last: int) -> _Block | None:
-        stated = {key for key, value in self._dialect_of(header).items() if (key, value) != ("quoting", 0)}
-        if stated - {"delimiter", "quotechar"}:
-            return None
+        dialect = self._dialect_of(header)
         content, names = "".join(block).encode(), [str(at) for at in range(len(header.names))]
-        quote = self._dialect.get("quotechar", '"')
-        if not self._is_closed(block[-1], header) or not header.separator.isascii():
-            return None
-        if quote.encode() in content and not _are_quotes_in_place(content, header.separator, quote):
+        if not (dialect.suits_arrow and dialect.is_closed(block[-1]) and dialect.are_quotes_in_place(content)):
             return None
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=header.separator, quote_char=quote),
+                pyarrow.csv.ParseOptions(delimiter=header.separator, quote_char=dialect.quote),
                 pyarrow.csv.ConvertOptions(
                     check_utf8=False,
                     column_types=dict.fromkeys(names, pa.string()),
@@ -120,7 +113,7 @@ class Csv(Format):
         # A line that is blank, or has only separators, or repeats the header, shows in its first cell.
         firsts = pc.utf8_trim(columns[0], " \t\x1a\ufeff").fill_null("")
         odd = pc.indices_nonzero(pc.is_in(firsts, pa.array(["", *header.names]))).to_pylist()
-        if len(table) != len(block) or any(_is_odd(self._cells_of(block[at], header), header) for at in odd):
+        if len(table) != len(block) or any(_is_odd(dialect.cells_of(block[at]), header) for at in odd):
             return None
         return _Block(columns, range(last - len(block) + 1, last + 1))
 
@@ -129,72 +122,27 @@ class Csv(Format):
         rows: list[list[str]] = []
         numbers: list[int] = []
         bad: list[Row] = []
-        first, width, end = lines.count - len(block) + 1, len(header.names), len(block)
-        feed = _Feed(block, lines)
-        reader = csv.reader(feed, strict=True, **self._dialect_of(header))
-        while (start := feed.at) < end:
-            try:
-                record: list[str] | None = next(reader)
-            except csv.Error:  # it may have swallowed later lines, which get a reading of their own
-                feed.at = start + 1
-                record = self._cells_of(block[start], header) if self._is_only_padded(block[start], header) else None
-            if record and feed.at > start + 1 and self._has_swallowed_rows(block[start : feed.at], header):
-                if fits(record, width):
-                    raise refusal(path, first + start, _STRAY_QUOTE)
-                feed.at, record = start + 1, None
+        dialect, width = self._dialect_of(header), len(header.names)
+        for number, record, text in _records(path, dialect, width, block, lines):
             if record is not None and _is_no_row(record, header):
                 continue
             if record is not None and _is_odd(record, header):
-                raise refusal(path, first + start, "is the header again, in another order. Split the file there")
+                raise refusal(path, number, "is the header again, in another order. Split the file there")
             if record is not None and fits(record, width):
                 rows.append(record[:width])
-                numbers.append(first + start)
+                numbers.append(number)
                 continue
-            problem = f"has {len(record)} cell(s), where the header has {width}" if record else ""
-            problem = problem or self._quote_problem(block[start], header)
-            bad.append(bad_line(path, first + start, problem, self.shown("".join(block[start : feed.at]))))
-        lines.put_back(block[feed.at :])
+            problem = f"has {len(record)} cell(s), where the header has {width}" if record else dialect.problem(text)
+            bad.append(bad_line(path, number, problem, self.shown(text)))
         if rows:
             texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
             yield _Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers)
         if bad:
             yield BadLines(bad)
 
-    def _is_only_padded(self, line: str, header: Header) -> bool:
-        """Whether all that is wrong with a line is spaces after a closing quote."""
-        quote, separator = re.escape(self._dialect.get("quotechar", '"')), re.escape(header.separator)
-        with suppress(csv.Error):
-            unpadded = re.sub(f"(?<={quote}) +(?={separator}|[\\r\\n]|$)", "", line)
-            return bool(next(csv.reader([unpadded], strict=True, **self._dialect_of(header))))
-        return False
-
-    def _has_swallowed_rows(self, lines: Sequence[str], header: Header) -> bool:
-        """Whether a record of several lines has one that is like its first, if both are split at every separator."""
-        if "quoting" in self._dialect:
-            return False
-        quote = self._dialect.get("quotechar", '"')
-        *before, opened = self._cells_of(lines[0], header)
-        first = [*before, *opened.split(header.separator)]
-        others = (line.replace(quote, "").split(header.separator) for line in lines[1:])
-        return len(first) == len(header.names) and any(_are_alike(first, each) for each in others)
-
-    def _quote_problem(self, line: str, header: Header) -> str:
-        if "escapechar" not in self._dialect and "\\" + self._dialect.get("quotechar", '"') in line:
-            return "has a quote after a backslash; if that escapes it, set escapechar = '\\'"
-        if self._is_closed(line, header):
-            return "has a cell that goes on after its closing quote; if quotes are plain characters, set quoting = 3"
-        return "has an unclosed quote"
-
-    def _cells_of(self, line: str, header: Header) -> list[str]:
-        return next(csv.reader([line], **self._dialect_of(header)))
-
-    def _dialect_of(self, header: Header) -> dict[str, Any]:
+    def _dialect_of(self, header: Header) -> Dialect:
         spaced = {"skipinitialspace": True} if header.is_spaced and not self.table.is_format_1 else {}
-        return {"delimiter": header.separator, **spaced, **self._dialect}
-
-    def _is_closed(self, line: str, header: Header) -> bool:
-        """Whether a line ends outside quotes."""
-        return not "".join(self._cells_of(line.rstrip("\r\n") + "\n", header)[-1:]).endswith("\n")
+        return Dialect({"delimiter": header.separator, **spaced, **self._dialect})
 
     def _typed(self, path: str, header: Header, block: _Block) -> Batch:
         are_empty = [column.null_count == len(column) for column in block.columns]
@@ -223,14 +171,30 @@ class Csv(Format):
         usual = {"index_col": False, "chunksize": 50_000, "keep_default_na": False, "na_values": [""]}
         dates = options["parse_dates"] if isinstance(options.get("parse_dates"), list) else []
         types: Any = defaultdict(lambda: "string", dict.fromkeys(dates, "object"))
-        with warnings.catch_warnings(), suppress(pd.errors.EmptyDataError):
+        with content.on_disk() as copy, warnings.catch_warnings(), suppress(pd.errors.EmptyDataError):
+            with copy.open("rb") as stream:
+                self._refuse_wrong_quotes(replace(content, stream=stream))
             warnings.filterwarnings("error", "Length of header or names does not match")
-            for frame in pd.read_csv(content.stream, **usual | options, dtype=types):
+            for frame in pd.read_csv(copy, **usual | options, dtype=types):
                 frame = frame.dropna(how="all")
                 columns = TableBatch(frame).columns
                 yield self._batch(
                     content.path, {k: _as_string(v) for k, v in columns.items()}, [at + 2 for at in frame.index]
                 )
+
+    def _refuse_wrong_quotes(self, content: Content) -> None:
+        """pandas would make what it can of them."""
+        options, lines = self.options, Lines(content, self.options)
+        dialect = Dialect({"delimiter": options.get("sep") or options.get("delimiter") or ",", **self._dialect})
+        if len(dialect.separator) > 1 or "lineterminator" in options:
+            return
+        skipped, comment = options.get("skiprows") or 0, options.get("comment")
+        skipped = range(skipped) if isinstance(skipped, int) else skipped
+        while block := lines.take():
+            if any(dialect.quote in line for line in block):
+                for number, record, text in _records(content.path, dialect, None, block, lines):
+                    if record is None and number - 1 not in skipped and not (comment and comment in text):
+                        raise refusal(content.path, number, dialect.problem(text))
 
 
 class _Feed:
@@ -251,22 +215,24 @@ class _Feed:
         return self._block[self.at - 1]
 
 
-def _are_quotes_in_place(content: bytes, separator: str, quote: str) -> bool:
-    """Whether each quoted cell ends at its closing quote. Arrow would drop the quotes of `"the "blue" one"`."""
-    q, ends = f"\\x{ord(quote):02x}", f"\\x{ord(separator):02x}\\r\\n"
-    cell = f"(?:{q}(?:[^{q}]|{q}{q})*{q}|[^{q}{ends}][^{ends}]*)?"
-    return bool(pc.match_substring_regex(pa.scalar(content), f"^{cell}(?:[{ends}]{cell})*$").as_py())
-
-
-def _are_alike(first: Sequence[str], other: Sequence[str]) -> bool:
-    """Whether two lines have the same sorts of values. In prose, a space follows a comma."""
-    if len(first) != len(other):
-        return False
-    return all(
-        shape_of(ours.strip()) == shape_of(theirs.strip()) and ours.startswith(" ") == theirs.startswith(" ")
-        for ours, theirs in zip(first, other, strict=True)
-        if ours.strip() and theirs.strip()
-    ) and any(map(str.strip, other))
+def _records(
+    path: str, dialect: Dialect, width: int | None, block: list[str], lines: Lines
+) -> Iterator[tuple[int, list[str] | None, str]]:
+    """Each record that starts in a block, with its line and its text. It is None where its quotes are wrong."""
+    first, end, feed = lines.count - len(block) + 1, len(block), _Feed(block, lines)
+    reader = csv.reader(feed, strict=True, **dialect.arguments)
+    while (start := feed.at) < end:
+        try:
+            record: list[str] | None = next(reader)
+        except csv.Error:  # it may have swallowed later lines, which get a reading of their own
+            feed.at = start + 1
+            record = dialect.cells_of(block[start]) if dialect.is_only_padded(block[start]) else None
+        if record and feed.at > start + 1 and dialect.has_swallowed_rows(block[start : feed.at], width or len(record)):
+            if fits(record, width or len(record)):
+                raise refusal(path, first + start, STRAY_QUOTE)
+            feed.at, record = start + 1, None
+        yield first + start, record, "".join(block[start : feed.at])
+    lines.put_back(block[feed.at :])
 
 
 def _is_odd(record: Sequence[str], header: Header) -> bool:

@@ -161,6 +161,8 @@ class HeaderFinder:
         if self.is_placed:
             return None
         names = [name.strip(' "') for name in names]
+        if is_surely_header(names, rows):
+            return None
         is_known = any(map(self._table.knows, filter(None, names)))
         return LIKE_A_ROW if not found.has_header or (not is_known and may_be_row(names, rows)) else None
 

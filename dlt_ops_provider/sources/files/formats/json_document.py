@@ -30,13 +30,15 @@ class JsonDocument(JsonLines):
     arguments = frozenset({"encoding", "data_selector"})
 
     def takes(self, content: Content) -> bool:
-        return content.kind in self.kinds or content.stream.peek().strip() == b"{"
+        return content.kind in self.kinds or content.stream.peek().lstrip().startswith((b"[", b"{"))
 
     def parse(self, content: Content) -> Iterator[Batch]:
         text, selector = _Text(content, self.options), self.options.get("data_selector")
         if content.kind == Kind.JSON_LINES and re.search(rb"\}\s*\n\{", content.stream.peek()):
             raise self.wrong_kind(content)
-        if selector is not None:
+        if selector == "$" and text.next_mark() == "{":
+            yield self.without_excluded(Batch([text.value()]))
+        elif selector is not None:
             yield from self._select(text, [key for key in selector.removeprefix("$").split(".") if key])
         elif text.next_mark() == "{":
             yield from self._only_array(text)
@@ -46,26 +48,26 @@ class JsonDocument(JsonLines):
             raise text.refusal("comes after the end of the document. For one object on each line, use read_jsonl")
 
     def _select(self, text: "_Text", path: Sequence[str]) -> Iterator[Batch]:
-        if not path and text.next_mark() == "{":
-            yield self.without_excluded(Batch([text.value()]))
-        elif not path:
+        if text.next_mark() not in ("", "{" if path else "["):
+            raise text.refusal(f"has no {'object' if path else 'array'} where data_selector needs one")
+        if not path:
             yield from self._elements(text)
-        else:
-            found = 0
-            for key in text.keys():  # noqa: SIM118
-                if key == path[0]:
-                    found += 1
-                    yield from self._select(text, path[1:])
-                else:
-                    text.skip()
-            if not found:
-                raise text.content.refusal(f"has no key {path[0]!r}, which data_selector names")
+            return
+        is_found = False
+        for key in text.members():
+            if key == path[0]:
+                is_found = True
+                yield from self._select(text, path[1:])
+            else:
+                text.skip()
+        if not is_found:
+            raise text.content.refusal(f"has no key {path[0]!r}, which data_selector names")
 
     def _only_array(self, text: "_Text") -> Iterator[Batch]:
         """Any other object may be a row itself, such as an order with its lines."""
         arrays: list[str] = []
         others = 0
-        for key in text.keys():  # noqa: SIM118
+        for key in text.members():
             is_array, is_about_rows = text.next_mark() == "[", bool(_ABOUT_ROWS.search(plain(key)))
             if is_array and not (is_about_rows or arrays or others):
                 yield from self._elements(text)
@@ -148,8 +150,8 @@ class _Text:
         """Stops at each element of an array, which the caller then has to take."""
         return self._between("[", "]")
 
-    def keys(self) -> Iterator[str]:
-        """The same for each value of an object."""
+    def members(self) -> Iterator[str]:
+        """The same for each value of an object, with its key."""
         for _ in self._between("{", "}"):
             key = self.value()
             self._expect(":")

@@ -15,6 +15,7 @@ _VALUES = {
     "address": re.compile(r"\S+@\S+\.\w+|\w+://\S+"),
     "code": re.compile(r"[A-Za-z]{1,4}[-_]?\d{3}[\w-]*|[\da-fA-F-]{24,}"),
 }
+_NO_VALUE = re.compile(r"\W+|#?n/?a|nan|null|none|unknown|\\N", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[a-z_][a-zA-Z\d_]*|\w+_\w+")
 _USUAL_WORDS = frozenset(
     """address amount category city code comment company country currency customer date department description email
@@ -54,6 +55,8 @@ def shape_of(cell: str) -> str | None:
 
 
 def _is_like_those_below(name: str, cells: Sequence[str]) -> bool:
+    if _NO_VALUE.fullmatch(name) and name not in ("#", "%"):
+        return True
     return bool(shape_of(name)) and shape_of(name) in map(shape_of, cells)
 
 

@@ -1,0 +1,139 @@
+"""Each reader of files against its library reading the same file, at two sizes, in seconds of CPU.
+
+python -m benchmarks.readers [--rounds 3] [NAME ...]
+"""
+
+import argparse
+import bz2
+import json
+import lzma
+import os
+import resource
+import tempfile
+import zipfile
+from pathlib import Path
+from statistics import median
+
+import pyarrow as pa
+import pyarrow.csv
+import xlsxwriter
+from dlt.sources.filesystem import filesystem
+from python_calamine import CalamineWorkbook
+
+from benchmarks.replication import make_files
+from dlt_ops_provider.sources.files import Csv, Excel, JsonDocument, SourceFile, Table
+from dlt_ops_provider.testing.projects import Workshop
+from dlt_ops_provider.testing.warehouses import DuckDB
+
+
+def cpu_seconds(work, *arguments):
+    """Of all threads, and of the processes that it starts."""
+
+    def now():
+        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+    began = now()
+    work(*arguments)
+    return now() - began
+
+
+def write_excel(data, file):
+    table = pyarrow.csv.read_csv(data / "csv/weather.csv")
+    options = {"default_date_format": "yyyy-mm-dd hh:mm", "remove_timezone": True}
+    with xlsxwriter.Workbook(file, options) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, table.column_names)
+        for number, row in enumerate(table.to_pylist(), 1):
+            sheet.write_row(number, 0, row.values())
+
+
+def write_json(data, file):
+    file.write_text("[" + ",\n".join((data / "jsonl/weather.jsonl").read_text().splitlines()) + "]")
+
+
+def write_zip(data, file):
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(data / "csv/weather.csv", "weather.csv")
+
+
+def packed(compress):
+    return lambda data, file: file.write_bytes(compress((data / "csv/weather.csv").read_bytes()))
+
+
+def read_excel(file):
+    return CalamineWorkbook.from_path(file).get_sheet_by_index(0, load_merged_cells=False).to_python()
+
+
+def csv_from(unpack):
+    return lambda file: pyarrow.csv.read_csv(unpack(file))
+
+
+# By name: the format, its reader, the smaller number of rows, how to write the file, and how its library reads it.
+READERS = {
+    "excel": (Excel, "excel", 20_000, write_excel, read_excel),
+    "json": (JsonDocument, "json", 100_000, write_json, lambda file: json.loads(file.read_bytes())),
+    "bz2": (Csv, "csv", 100_000, packed(bz2.compress), csv_from(bz2.open)),
+    "xz": (Csv, "csv", 100_000, packed(lambda text: lzma.compress(text, preset=1)), csv_from(lzma.open)),
+    "zstd": (
+        Csv,
+        "csv",
+        100_000,
+        packed(lambda text: pa.compress(text, "zstd", asbytes=True)),
+        csv_from(lambda file: pa.input_stream(file, "zstd")),
+    ),
+    "zip": (Csv, "csv", 100_000, write_zip, csv_from(lambda file: zipfile.ZipFile(file).open("weather.csv"))),
+}
+
+
+def read(kind, file, rows):
+    (item,) = filesystem(str(file.parent))
+    return cpu_seconds(lambda: assert_equal(sum(map(len, kind({}, Table()).read(SourceFile(item)))), rows))
+
+
+def run(reader, file, rows):
+    with tempfile.TemporaryDirectory() as folder:
+        shop = Workshop(Path(folder, "project"), DuckDB(Path(folder, "warehouse.duckdb")))
+        shop.uses(f"dlt.sources.filesystem:read_{reader}", f'bucket_url = "{file.parent}"')
+        seconds = cpu_seconds(shop.run)
+        assert_equal(shop.query("select count(*) from shop"), [(rows,)])
+    return seconds
+
+
+def assert_equal(found, wanted):
+    assert found == wanted, found
+
+
+def measure(name, rows, folder, rounds):
+    """The median seconds of the library, of our reader alone, and of a whole run."""
+    kind, reader, _, write, library = READERS[name]
+    data, file = folder / str(rows), folder / f"{name}-{rows}/weather"
+    if not data.exists():
+        data.mkdir()
+        make_files(data, rows)
+    file.parent.mkdir()
+    write(data, file)
+    samples = [(cpu_seconds(library, file), read(kind, file, rows), run(reader, file, rows)) for _ in range(rounds)]
+    return [median(each) for each in zip(*samples, strict=True)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(READERS))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", NO_GCE_CHECK="true", XDG_STATE_HOME=folder)
+        for name in options.names:
+            _, reader_cost, run_cost = measure(name, 10, Path(folder), 3)
+            for rows in (READERS[name][2], 4 * READERS[name][2]):
+                library, reader, whole = measure(name, rows, Path(folder), options.rounds)
+                reader, whole = reader - reader_cost, whole - run_cost
+                print(
+                    f"{name}, {rows:,} rows: library {library:.2f} s; reader {reader:.2f} s, ratio {reader / library:.1f}; "
+                    f"run {whole:.2f} s beyond its fixed {run_cost:.2f} s, ratio {whole / library:.1f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
