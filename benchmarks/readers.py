@@ -5,12 +5,14 @@ python -m benchmarks.readers [--rounds 3] [NAME ...]
 
 import argparse
 import bz2
+import gc
 import json
 import lzma
 import os
 import resource
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -32,6 +34,7 @@ def cpu_seconds(work, *arguments):
     def now():
         return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
+    gc.collect()
     began = now()
     work(*arguments)
     return now() - began
@@ -79,15 +82,18 @@ READERS = {
         "csv",
         100_000,
         packed(lambda text: pa.compress(text, "zstd", asbytes=True)),
-        csv_from(lambda file: pa.input_stream(file, "zstd")),
+        csv_from(partial(pa.input_stream, compression="zstd")),
     ),
-    "zip": (Csv, "csv", 100_000, write_zip, csv_from(lambda file: zipfile.ZipFile(file).open("weather.csv"))),
+    "zip": (Csv, "csv", 100_000, write_zip, csv_from(lambda file: zipfile.Path(file, "weather.csv").open("rb"))),
 }
 
 
 def read(kind, file, rows):
     (item,) = filesystem(str(file.parent))
-    return cpu_seconds(lambda: assert_equal(sum(map(len, kind({}, Table()).read(SourceFile(item)))), rows))
+    sizes = []
+    seconds = cpu_seconds(sizes.extend, map(len, kind({}, Table()).read(SourceFile(item))))
+    assert sum(sizes) == rows
+    return seconds
 
 
 def run(reader, file, rows):
@@ -95,12 +101,8 @@ def run(reader, file, rows):
         shop = Workshop(Path(folder, "project"), DuckDB(Path(folder, "warehouse.duckdb")))
         shop.uses(f"dlt.sources.filesystem:read_{reader}", f'bucket_url = "{file.parent}"')
         seconds = cpu_seconds(shop.run)
-        assert_equal(shop.query("select count(*) from shop"), [(rows,)])
+        assert shop.query("select count(*) from shop") == [(rows,)]
     return seconds
-
-
-def assert_equal(found, wanted):
-    assert found == wanted, found
 
 
 def measure(name, rows, folder, rounds):
@@ -128,11 +130,11 @@ def main():
             for rows in (READERS[name][2], 4 * READERS[name][2]):
                 library, reader, whole = measure(name, rows, Path(folder), options.rounds)
                 reader, whole = reader - reader_cost, whole - run_cost
-                print(
-                    f"{name}, {rows:,} rows: library {library:.2f} s; reader {reader:.2f} s, ratio {reader / library:.1f}; "
-                    f"run {whole:.2f} s beyond its fixed {run_cost:.2f} s, ratio {whole / library:.1f}",
-                    flush=True,
+                figures = (
+                    f"library {library:.2f} s; reader {reader:.2f} s, ratio {reader / library:.1f}; "
+                    f"run {whole:.2f} s beyond its fixed {run_cost:.2f} s, ratio {whole / library:.1f}"
                 )
+                print(f"{name}, {rows:,} rows: {figures}", flush=True)
 
 
 if __name__ == "__main__":

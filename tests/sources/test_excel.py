@@ -71,10 +71,11 @@ def test_a_workbook_that_is_ambiguous_damaged_or_too_large_is_refused(shop):
     for content, message in [
         (workbook(a=TABLE, b=TABLE), "has the sheets .'a', 'b'.*sheet_name"),
         (workbook(s=ROWS), "line 1 looks like a row"),
+        (workbook(s=[["Made by", "Sales"], [], ["id", "n"], [1, 2], [3, 4]]), "line 1 may be a title"),
         (workbook(s=[["id", "total"], [1, "=A2+1"]]), "formula in cell B2 that has never been calculated"),
         (workbook(s=[["id", "total"], [1, ("=A2+1", "")]]), "formula in cell B2 that has never been calculated"),
         (workbook(s={"A1": ["id"], "XFD1048576": [1]}), "stray cell"),
-        (workbook(s={"A1": ["id"], "CU1000000": [1]}), "over 2 GB of memory|stray cell"),
+        (workbook(s={"A1": ["id"], "CU1000000": [1]}), "over 2 GB of memory|limit is 10,000,000 cells"),
         (workbook(s={"A1": ["id"], "K1000000": [1]}), "limit is 10,000,000 cells"),
         (workbook(s=TABLE)[:-100], "cut off"),
     ]:

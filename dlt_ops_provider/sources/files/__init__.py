@@ -56,6 +56,7 @@ log = logging.getLogger(__name__)
 _FORMATS: dict[str, type[Format]] = {"_read_csv": Csv, "_read_jsonl": JsonLines, "_read_parquet": Parquet}
 _ADDED_FORMATS: dict[str, type[Format]] = {"read_json": JsonDocument, "read_excel": Excel}
 """Those that dlt has no reader for."""
+_ARGUMENT_TYPES = {"member_glob": str, "data_selector": str, "hive_partitioning": bool}
 _DAMAGED = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -73,6 +74,9 @@ class FolderReader(Reader):
         name, listing = self.config.name, take(arguments, filesystem)
         if (folder := str(listing.get("bucket_url", ""))).startswith("/") and not Path(folder).is_dir():
             raise ConfigError(f"sources.{name}.bucket_url: there is no folder {folder}")
+        for key, wanted in _ARGUMENT_TYPES.items():
+            if key in arguments and not isinstance(arguments[key], wanted):
+                raise ConfigError(f"sources.{name}.{key}: should be {'text' if wanted is str else 'true or false'}")
         read, known = inspect.unwrap(function_of(function)), set(inspect.signature(function).parameters)
         kind = _FORMATS.get(read.__name__) if read.__module__.startswith("dlt.") else None
         if added := _ADDED_FORMATS.get(split_reference(self.config.settings.uses or "")[1]) if kind else None:
@@ -233,7 +237,7 @@ class FolderReader(Reader):
                 yield Read(self._partitions.add_to(batch, file.path), self._format.form, origin)
         except _DAMAGED as error:
             raise SourceError(f"cannot read {file.path}: it is cut off or damaged ({error})") from error
-        except (ValueError, Warning, OSError, LookupError, RecursionError) as error:
+        except (ValueError, Warning, OSError, LookupError, TypeError, RecursionError) as error:
             raise SourceError(f"cannot read {file.path}: {type(error).__name__}: {error}") from error
 
     def _mode(self) -> WriteMode:

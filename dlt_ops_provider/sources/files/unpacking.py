@@ -28,7 +28,7 @@ _CODECS: dict[Kind, Callable[[Any], Any]] = {
     Kind.ZSTD: lambda stream: pa.CompressedInputStream(stream, "zstd"),
 }
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "META-INF/manifest.xml"}
-_MOST_MEMBERS, _HIGHEST_RATIO, _ALWAYS_ALLOWED = 10_000, 500, 64 << 20
+_MOST_MEMBERS, _HIGHEST_RATIO, _ALWAYS_ALLOWED = 10_000, 500, 32 << 20
 
 
 @dataclass
@@ -39,8 +39,11 @@ class Content:
     path: str
     """For messages. That of a member of an archive is `archive.zip/member.csv`."""
     stream: "io.BufferedReader[Any]"
-    kind: Kind
     is_unpacked: bool = False
+
+    def __post_init__(self) -> None:
+        self.head = self.stream.peek()[:BUFFER]
+        self.kind = kind_of(self.head)
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -55,10 +58,11 @@ class Content:
 
 def unpack(file: SourceFile, member_glob: str | None) -> Iterator[Content]:
     with file.stream() as stream:
-        content = Content(file, file.path, stream, kind_of(stream.peek()))
+        content = Content(file, file.path, stream)
         if content.kind in _CODECS:
-            unpacked = io.BufferedReader(_Limited(_CODECS[content.kind](stream), content), BUFFER)
-            yield Content(file, file.path, unpacked, kind_of(unpacked.peek()), is_unpacked=True)
+            # It unpacks so far ahead that a file past the limit is refused before its first row.
+            unpacked = io.BufferedReader(_Limited(_CODECS[content.kind](stream), content), _ALWAYS_ALLOWED + BUFFER)
+            yield Content(file, file.path, unpacked, is_unpacked=True)
         elif content.kind == Kind.ZIP:
             with file.seekable() as raw, zipfile.ZipFile(raw) as archive:
                 yield from _members(content, archive, member_glob)
@@ -72,7 +76,8 @@ def _members(content: Content, archive: zipfile.ZipFile, member_glob: str | None
         raise content.refusal(f"has {len(listed):,} members, and the limit is {_MOST_MEMBERS:,}. Unpack it first")
     _refuse_expansion(content, sum(each.file_size for each in listed), content.file.size)
     if not _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
-        yield Content(content.file, content.path, content.stream, Kind.WORKBOOK)
+        content.kind = Kind.WORKBOOK
+        yield content
         return
     files = [each for each in listed if each.file_size and not is_temporary(each.filename)]
     members = [each for each in files if fnmatch(each.filename, member_glob or "*")]
@@ -89,7 +94,7 @@ def _members(content: Content, archive: zipfile.ZipFile, member_glob: str | None
             raise content.refusal("is encrypted, or is packed with another method than deflate. Unpack it first")
         with archive.open(member) as stream:
             buffered = io.BufferedReader(cast(Any, stream), BUFFER)
-            yield Content(content.file, f"{content.path}/{member.filename}", buffered, kind_of(buffered.peek()), True)
+            yield Content(content.file, f"{content.path}/{member.filename}", buffered, is_unpacked=True)
 
 
 def _refuse_expansion(content: Content, unpacked: int, packed: int) -> None:

@@ -5,13 +5,16 @@ import logging
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,14 +25,14 @@ from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
 from dlt_ops_provider.sources.files.formats.format import Format, Table
 from dlt_ops_provider.sources.files.formats.header import (
     LIKE_A_ROW,
-    MOST_ABOVE,
+    LIKE_A_TITLE,
     MOST_LINES,
     NO_KNOWN_NAME,
     Header,
     field_names,
 )
 from dlt_ops_provider.sources.files.formats.lines import refusal
-from dlt_ops_provider.sources.files.formats.names import is_surely_header, may_be_row
+from dlt_ops_provider.sources.files.formats.names import MOST_ABOVE, is_surely_header, may_be_row, may_be_title
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -53,17 +56,14 @@ class Excel(Format):
 
     def parse(self, content: Content) -> Iterator[Batch]:
         with content.on_disk() as path:
-            header, first = None, 1
-            for page in self._pages(content, path):
-                numbered = [(number, row) for number, row in enumerate(page, first) if _has_values(row)]
-                first += len(page)
-                header = header or self._header(content.path, numbered)
-                if header:
-                    names = [name or None for name in header.names]
-                    rows = [(number, row) for number, row in numbered if number > header.end and row != names]
-                    yield from self._batches(content.path, header, rows)
+            header = None
+            for numbers, columns in self._pages(content, path):
+                header = header or self._header(content.path, zip(numbers, zip(*columns, strict=True), strict=True))
+                if header and numbers[-1] > header.end:
+                    start = bisect_right(numbers, header.end)
+                    yield from self._batches(content.path, header, numbers[start:], [each[start:] for each in columns])
 
-    def _pages(self, content: Content, path: Path) -> Iterator[list[list[Any]]]:
+    def _pages(self, content: Content, path: Path) -> Iterator[tuple[Sequence[int], list[Sequence[Any]]]]:
         command = [sys.executable, "-P", workbook.__file__, str(path), json.dumps(self.options.get("sheet_name"))]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             output: Any = process.stdout
@@ -78,7 +78,7 @@ class Excel(Format):
                 "Clear any stray cell far from the table, or save it as CSV"
             )
 
-    def _header(self, path: str, numbered: Sequence[tuple[int, list[Any]]]) -> Header | None:
+    def _header(self, path: str, numbered: Iterable[tuple[int, Sequence[Any]]]) -> Header | None:
         """Above it there may be a title, and labels with their values: lines of one or two cells."""
         skipped, stated = int(self.options.get("skiprows", 0)), self.options.get("header")
         sample = list(islice(((n, list(map(_text, row))) for n, row in numbered if n > skipped), MOST_LINES))
@@ -93,6 +93,8 @@ class Excel(Format):
         if not self._is_placed and not any(map(self.table.knows, filter(None, names))):
             if self.table.has_columns:
                 raise refusal(path, number, NO_KNOWN_NAME)
+            if may_be_title(lines[at:], [number for number, _ in sample[at:]]):
+                raise refusal(path, number, LIKE_A_TITLE)
             if may_be_row(names, lines[at + 1 :]):
                 raise refusal(path, number, LIKE_A_ROW)
         if number > 1:
@@ -110,13 +112,14 @@ class Excel(Format):
                 return at
         return 0
 
-    def _batches(self, path: str, header: Header, rows: Sequence[tuple[int, list[Any]]]) -> Iterator[Batch]:
+    def _batches(self, path: str, header: Header, numbers: Sequence[int], page: list[Sequence[Any]]) -> Iterator[Batch]:
         """A row with an error, such as #DIV/0!, is a bad line, unless `na_values` lists it."""
-        if not rows:
-            return
-        numbers, values = zip(*rows, strict=True)
-        columns = list(zip(*values, strict=True))
-        kinds = [set(map(type, column)) - {type(None)} for column in columns]
+        columns, repeats = page.copy(), _repeated_headers(header, page)
+        if repeats:
+            columns = [[None if at in repeats else value for at, value in enumerate(each)] for each in page]
+        kinds: list[set[type]] = [
+            {float} if isinstance(each, array) else set(map(type, each)) - {type(None)} for each in columns
+        ]
         names = field_names(path, header, [not each for each in kinds], self.table, is_placed=self._is_placed)
         problems: dict[int, str] = {}
         for at, name in names.items():
@@ -140,10 +143,10 @@ class Excel(Format):
             }
         except CommaError as error:
             raise refusal(path, numbers[error.position], str(error)) from None
-        if batch := ColumnBatch(typed, is_untyped=True).without(problems):
+        if batch := ColumnBatch(typed, is_untyped=True).without({*problems, *repeats}):
             yield batch
         if problems:
-            texts = {at: self.shown(",".join(map(_text, values[at]))) for at in sorted(problems)}
+            texts = {at: self.shown(",".join(_text(each[at]) for each in page)) for at in sorted(problems)}
             yield BadLines([bad_line(path, numbers[at], problems[at], text) for at, text in texts.items()])
 
     def _is_of_times(self, name: str, kinds: set[type]) -> bool:
@@ -164,17 +167,23 @@ class Excel(Format):
             return self._cells.without_nulls(name, _without_empty(pa.array(values, pa.string())))
         if kinds <= _NUMBERS and (nulls := self._cells.nulls(name)):
             values = [None if _text(value) in nulls else value for value in values]
-        if date in kinds:  # calamine gives a time at midnight as a date
+        if kinds == {date}:  # calamine gives a time at midnight as a date
+            return pa.array(values, pa.date32()).cast(pa.timestamp("us"))
+        if date in kinds:
             values = [datetime.combine(value, time()) if type(value) is date else value for value in values]
         elif float in kinds and wanted != "double":  # and any number as a float
-            numbers = pa.array(values, pa.float64())
+            numbers = pa.array(np.asarray(values) if isinstance(values, array) else values, pa.float64())
             is_whole = pc.and_(pc.equal(numbers, pc.floor(numbers)), pc.less(pc.abs(numbers), _WHOLE_IN_A_DOUBLE))
             return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
         return list(values) if timedelta in kinds else pa.array(values)
 
 
-def _has_values(row: Sequence[Any]) -> bool:
-    return any(value is not None and (type(value) is not str or value.strip()) for value in row)
+def _repeated_headers(header: Header, columns: Sequence[Sequence[Any]]) -> set[int]:
+    """Their positions. A report that was made for printing has one on each page."""
+    named = [(name, column) for name, column in zip(header.names, columns, strict=True) if name]
+    if len(named) < 2 or not all(name in column for name, column in named):
+        return set()
+    return {at for at in range(len(columns[0])) if all(column[at] == name for name, column in named)}
 
 
 def _without_empty(texts: Any) -> Any:

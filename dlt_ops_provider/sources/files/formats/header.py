@@ -15,12 +15,13 @@ import duckdb
 from dlt_ops_provider.project.scratch import scratch
 from dlt_ops_provider.sources.files.formats.format import Table
 from dlt_ops_provider.sources.files.formats.lines import refusal
-from dlt_ops_provider.sources.files.formats.names import is_surely_header, may_be_row
+from dlt_ops_provider.sources.files.formats.names import MOST_ABOVE, is_surely_header, may_be_row, may_be_title
 
 SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
 _NAME = re.compile(r"[^\d@][^@]*(?<!n/a)", re.IGNORECASE)
-MOST_ABOVE, _MOST_PAIRS, MOST_LINES = 30, 15, 200
+_MOST_PAIRS, MOST_LINES = 15, 200
+LIKE_A_TITLE = "may be a title. Set skiprows to the number of lines above the header, or to 0 if this is the header"
 _UNNAMED = "Unnamed: {}"
 LIKE_A_ROW = "looks like a row. If it is the header, set header = 0. If there is none, list the columns in names"
 NO_KNOWN_NAME = (
@@ -85,6 +86,10 @@ class HeaderFinder:
             raise refusal(path, at + 1, NO_KNOWN_NAME)
         if not all(map(self._table.has, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
             raise refusal(path, at + 1, doubt)
+        if not (self.is_placed or any(map(self._table.knows, filter(None, names)))):
+            records = [self._records([line], found.separator)[0] for line in lines[found.above :]]
+            if may_be_title(records, numbers[found.above :]):
+                raise refusal(path, at + 1, LIKE_A_TITLE)
         if header.end == 1:
             self._by_first_line[sample[0]] = header
         return header
@@ -184,12 +189,7 @@ def field_names(
             continue
         is_index = not at and all(header.names[1:])  # as pandas and R write one
         if not (name or is_index or is_placed or table.has(_UNNAMED.format(at))):
-            raise refusal(
-                path,
-                header.end,
-                f"has no name for column {at + 1}, so it may be a title. Set skiprows to the number of lines above "
-                "the header, or to 0 if this is the header",
-            )
+            raise refusal(path, header.end, f"has no name for column {at + 1}, so it {LIKE_A_TITLE}")
         names[at] = f"{name}.{seen[name]}" if name and seen[name] else name or _UNNAMED.format(at)
         seen[name] += 1
     return {at: name for at, name in names.items() if not table.excluded.drops(name)}

@@ -30,11 +30,11 @@ class JsonDocument(JsonLines):
     arguments = frozenset({"encoding", "data_selector"})
 
     def takes(self, content: Content) -> bool:
-        return content.kind in self.kinds or content.stream.peek().lstrip().startswith((b"[", b"{"))
+        return content.kind in self.kinds or content.head.lstrip().startswith((b"[", b"{"))
 
     def parse(self, content: Content) -> Iterator[Batch]:
         text, selector = _Text(content, self.options), self.options.get("data_selector")
-        if content.kind == Kind.JSON_LINES and re.search(rb"\}\s*\n\{", content.stream.peek()):
+        if content.kind == Kind.JSON_LINES and re.search(rb"\}\s*\n\{", content.head):
             raise self.wrong_kind(content)
         if selector == "$" and text.next_mark() == "{":
             yield self.without_excluded(Batch([text.value()]))

@@ -50,7 +50,7 @@ class JsonLines(Format):
 
     def takes(self, content: Content) -> bool:
         """Its first line may be a bad one."""
-        return super().takes(content) or (content.kind == Kind.TEXT and b"\n{" in content.stream.peek())
+        return super().takes(content) or (content.kind == Kind.TEXT and b"\n{" in content.head)
 
     def parse(self, content: Content) -> Iterator[Batch]:
         lines = Lines(content, self.options)

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from dlt_ops_provider.errors import SourceError
@@ -27,7 +28,7 @@ class Lines:
         try:
             if not (lines and characters):
                 lines += self._text.readlines(characters or _BLOCK)
-            "".join(line for line in lines if not line.isascii()).encode()
+            "".join(filterfalse(str.isascii, lines)).encode()
         except UnicodeError:
             odd = (at for at, line in enumerate(lines) if line.encode(errors="replace").decode() != line)
             raise undecodable(self._path, self.count + next(odd, len(lines)) + 1, self._text.encoding) from None

@@ -7,7 +7,8 @@ from itertools import zip_longest
 from dlt_ops_provider.tables.names import plain
 
 Lines = Sequence[Sequence[str]]
-
+MOST_ABOVE = 30
+"""Of lines above a header."""
 _VALUES = {
     "time": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T]\d.*)?|\d\d?:\d\d.*"),
     "number": re.compile(r"[-+(]?[$€£]?\d[\d.,' -]*[)%€]?"),
@@ -47,6 +48,17 @@ def may_be_row(names: Sequence[str], rows: Lines) -> bool:
         _IDENTIFIER.fullmatch(name) and not shape_of(name) and name not in cells
         for name, cells in _columns(names, rows)
     )
+
+
+def may_be_title(lines: Lines, numbers: Sequence[int]) -> bool:
+    """Whether lines of one or two cells, and a blank one, stand above what is surely another header."""
+    for at in range(1, min(len(lines), MOST_ABOVE + 1)):
+        if sum(map(bool, lines[at - 1])) > 2:
+            break
+        is_set_off = numbers[at] - numbers[at - 1] > 1 and list(lines[at]) != list(lines[0])
+        if is_set_off and lines[at + 1 :] and is_surely_header(lines[at], lines[at + 1 :]):
+            return True
+    return False
 
 
 def shape_of(cell: str) -> str | None:

@@ -1,17 +1,19 @@
-"""A program that writes one sheet of a workbook to its standard output, as pickled pages of rows.
+"""A program that writes one sheet of a workbook to its standard output, as pickled pages.
 
 calamine holds a whole sheet in memory, as a rectangle from its first cell to its last, and aborts the process if that
 does not fit. So it gets a process of its own, with a cap on memory. It imports nothing of ours, to start quickly.
 """
 
 import copyreg
+import gc
 import json
 import pickle
 import re
 import resource
 import sys
 import zipfile
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -37,7 +39,7 @@ class RefusalError(Exception):
 
 
 def pages(path: str, wanted: str | int | None) -> Iterator[Any]:
-    """The sheet's rows from the top, in lists."""
+    """The rows that are not blank, some at a time: their numbers, and their values by column."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > MOST_UNPACKED:
@@ -55,9 +57,20 @@ def pages(path: str, wanted: str | int | None) -> Iterator[Any]:
             f"has a formula in cell {cell} that has never been calculated. Open and save it in a spreadsheet program, "
             "or have it written with values"
         )
-    rows = sheet.iter_rows(preserve_errors=True, empty_as_none=True)
+    numbered = enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1)
+    rows = ((number, row) for number, row in numbered if any(map(_is_value, row)))
     while page := list(islice(rows, max(1000, _CELLS_IN_A_PAGE // sheet.width))):
-        yield page
+        numbers, values = zip(*page, strict=True)
+        yield numbers, list(map(_compact, zip(*values, strict=True)))
+
+
+def _is_value(cell: object) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None
+
+
+def _compact(column: tuple[Any, ...]) -> Sequence[Any]:
+    """An array is pickled as one block."""
+    return array("d", column) if set(map(type, column)) == {float} else column
 
 
 def _choose(workbook: CalamineWorkbook, wanted: str | int | None) -> CalamineSheet:
@@ -124,6 +137,7 @@ def main(path: str, wanted: str) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     copyreg.pickle(CellError, lambda error: (bytes, (error.value.encode(),)))  # type: ignore[arg-type,return-value]
+    gc.disable()  # rows have no cycles
     output = sys.stdout.buffer
     try:
         for page in pages(path, json.loads(wanted)):
