@@ -78,7 +78,7 @@ CHANGE = st.tuples(st.sampled_from("abc"), st.sampled_from(["grow", "rewrite", "
 @given(st.lists(st.tuples(st.lists(CHANGE, min_size=1, max_size=3), st.booleans()), min_size=3, max_size=3))
 def test_the_table_follows_any_history_of_its_folder(tmp_path_factory, config, history):
     """Each row has a state of its own. Under a key, the table is right wherever only one file has ever had that key."""
-    folder = tmp_path_factory.mktemp("history")
+    folder, may_be_emptied = tmp_path_factory.mktemp("history"), f"{config}\nassertions.shop.min_rows_per_load = 0"
     shop, files, owners, numbers = Workshop(folder / "p", DuckDB(folder / "w.duckdb")), {"z": [(0, 0)]}, {}, count(1)
     for changes, dies in history:
         for name, change, ids in changes:
@@ -89,8 +89,8 @@ def test_the_table_follows_any_history_of_its_folder(tmp_path_factory, config, h
         texts = {name: "id,state\n" + "".join(f"{a},{b}\n" for a, b in rows) for name, rows in files.items()}
         if dies:
             with dying_before_commit(), pytest.raises(DestinationError):
-                reads(shop, texts, config=config)
-        reads(shop, texts, config=config)
+                reads(shop, texts, config=may_be_emptied)
+        reads(shop, texts, config=may_be_emptied)
         rows, landed = [row for each in files.values() for row in each], shop.query("select id, state from shop")
         if config:
             assert set(landed) <= set(rows)

@@ -169,7 +169,7 @@ def test_a_bad_line_is_one_bad_row_with_its_place(shop, blocks, request):
         ('id,note\n1,"a\n2,b"\n', "line 2 opens a quote.*quoting = 0", "quoting = 0", ["a\n2,b"]),
         ('id,note\n1,"a \\"b\\" c"\n', "line 2 .*escapechar", "escapechar = '\\'", ['a "b" c']),
         ('id,note\n1,"Big" desk\n', "line 2 .*after its closing quote", "quoting = 3", ['"Big" desk']),
-        ('id,"note\n1,a\n2,b"\n3,c\n', "line 1 opens a quote", "quoting = 3", ["a", 'b"', "c"]),
+        ('note,"n\na,1\nb,2"\nc,3\n', "line 1 opens a quote", "quoting = 3", ["a", "b", "c"]),
         ("Anna,Berlin\nTom,Paris\n", "line 1 looks like a row", "names = ['who', 'note']", ["Berlin", "Paris"]),
         ("Title\n\nnote\n1\n2\n", "line 1 may be a title", "skiprows = 2", [1, 2]),
         ("a@x.org\nb@x.org\n", "line 1 looks like a row", "names = ['note']", ["a@x.org", "b@x.org"]),

@@ -86,7 +86,7 @@ class HeaderFinder:
             raise refusal(path, at + 1, NO_KNOWN_NAME)
         if not all(map(self._table.has, filter(None, names))) and (doubt := self._doubt(found, lines, separator)):
             raise refusal(path, at + 1, doubt)
-        if not (self.is_placed or any(map(self._table.knows, filter(None, names)))):
+        if all(names) and not (self.is_placed or any(map(self._table.knows, names))):
             records = [self._records([line], found.separator)[0] for line in lines[found.above :]]
             if may_be_title(records, numbers[found.above :]):
                 raise refusal(path, at + 1, LIKE_A_TITLE)
