@@ -157,6 +157,7 @@ def _at_once(text: Any, kind: str) -> Any:
         return None
     with suppress(pa.ArrowInvalid):
         if kind == "bigint":
+            text[:_SAMPLE].cast(pa.int64())  # a cast that fails is slow, as it goes on to the last cell
             return text.cast(pa.int64())
     with suppress(pa.ArrowInvalid):
         numbers = text.cast(pa.float64())
