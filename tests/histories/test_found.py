@@ -215,8 +215,8 @@ def test_a_replayed_line_that_loses_to_a_later_file_is_superseded(shop):
     assert (shop.column("n", "shop"), shop.column("state", "_dlt_rejected")) == ([2], ["superseded"])
 
 
-def test_a_line_that_was_appended_to_its_file_is_open_once_when_that_is_rewritten(shop):
+def test_a_line_that_was_appended_to_its_file_is_stored_once_when_that_is_rewritten(shop):
     run_files(shop, HOLD, a="1,1")
     run_files(shop, HOLD, a="1,1 2,-1")
     run_files(shop, HOLD, a="1,5 2,-1")
-    assert shop.column("state", "_dlt_rejected") == ["open", "superseded"]
+    assert shop.column("state", "_dlt_rejected") == ["open"]
