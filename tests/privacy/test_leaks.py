@@ -154,7 +154,7 @@ def test_a_marked_value_is_found_only_where_it_is_allowed(shop, traces, monkeypa
 @pytest.mark.slow
 def test_dlts_own_sources_leak_nothing_either(shop, traces, kind):
     def upstream(number, column, amount, address):
-        values = {"id": number, "amount": amount, column: address}
+        values = {"id": number // 2, "amount": amount, column: address}
         if kind == "database":
             with closing(sqlite3.connect(shop.root / "app.db")) as connection, connection:
                 connection.execute("drop table if exists orders_own")
@@ -168,7 +168,7 @@ def test_dlts_own_sources_leak_nothing_either(shop, traces, kind):
     config = 'sensitive_columns = ["email"]\nschema_contract_evolve_reason = "it is theirs"\n'
     resource = "orders_own" if kind == "database" else "shop"
     config += f'[sources.shop.dlt_ops.assertions.{resource}]\non_failure = "quarantine"\nschema = {{}}\n'
-    config += "columns.amount.non_negative = true\nmin_rows_per_load = { value = 0, on_failure = 'fail' }"
+    config += "columns.amount.non_negative = true"
     if kind == "database":
         shop.uses("dlt.sources.sql_database:sql_database", 'credentials = "sqlite:///app.db"', config)
     else:
