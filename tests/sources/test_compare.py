@@ -307,3 +307,23 @@ def test_the_tables_of_a_run_show_one_moment(database, request, monkeypatch):
     monkeypatch.setattr("dlt_ops_provider.project.host.Host.progress", lambda self, message: upstream(*insert))
     upstream.shop.run()
     assert upstream.shop.column(table="a") == upstream.shop.column(table="b") != []
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(("database", "destination"), [("postgres", "postgres"), ("mariadb", "duckdb")])
+def test_sums_find_a_late_commit_and_a_silent_update_beside_new_rows(
+    database, destination, request, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dlt_ops_provider.sources.database.compare.pace._NEWEST_ROWS", 30)
+    upstream, shop = (
+        request.getfixturevalue(database),
+        Workshop(tmp_path / "p", request.getfixturevalue(f"{destination}_warehouse")),
+    )
+    copied(upstream, CURSOR + "compare_rows = 40", rows=100, shop=shop)
+    upstream("update t set v = 0 where id in (10, 50)", "insert into t values (200, 95, 0)")
+    upstream("update t set v = 0, n = 101 where id in (11, 90)", "delete from t where id in (12, 91)")
+    shop.run()
+    assert shop.query("select id from t where v = 0 order by id") == [(10,), (11,), (90,), (200,)]
+    assert shop.query("select violation from _dlt_ops_checks")[0][0].startswith(
+        "1 missing, 1 changed, 1 only in the copy"
+    )

@@ -41,9 +41,9 @@ def condition(column: Any, dialect: str, cursor: Incremental[Any], loaded: Seque
     return sa.or_(*wanted)
 
 
-def behind(column: Any, dialect: str, start: Any) -> Any:
-    """The condition for the rows that a rising cursor has passed."""
-    return sa.and_(column.is_not(None), _Bounds(column, dialect).up_to(start))
+def up_to(column: Any, dialect: str, value: Any) -> Any:
+    """The condition for the rows whose cursor value is not later."""
+    return _Bounds(column, dialect).up_to(value)
 
 
 class _Bounds:

@@ -8,18 +8,18 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
 import sqlalchemy as sa
 
-from dlt_ops_provider.rows.pipe.read import ColumnBatch
+from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.sources.database.compare.diff import Diff, Excuse, Excused, Layout
 from dlt_ops_provider.sources.database.compare.digests import DIALECTS
-from dlt_ops_provider.sources.database.compare.sides import Buckets, CopiedTable, KeyRange, SourceTable
-from dlt_ops_provider.sources.database.query import raw
+from dlt_ops_provider.sources.database.compare.ranges import KeyRange, NewestRows, Side
+from dlt_ops_provider.sources.database.compare.sides import Buckets, CopiedTable, SourceTable, Sums
+from dlt_ops_provider.sources.database.query import raw, up_to
 
 _BUCKETS_OF_A_RANGE, _BUCKETS_OF_A_TABLE = 2039, 32749
 """Primes, so that keys which rise in steps still fill them all."""
+_MOST_KEYS_LEFT_OUT = 5000
 
 
 @dataclass
@@ -30,39 +30,35 @@ class Comparer:
     copy: CopiedTable
     layout: Layout
     excuse: Excuse
+    written: TableWriter | None
+    """Has the rows that the run will load."""
     stack: ExitStack
 
-    def rows(self, within: KeyRange) -> Diff:
-        return self._compare(self.layout, self.source.names, within, self.excuse)
+    def whole(self) -> Diff:
+        return self._compare(self.layout, self.source.names, [KeyRange()], self.excuse)[0]
 
     def keys(self) -> Diff:
         """Of the whole table. The rows that it finds missing have only their key and their cursor."""
         layout = self.layout
         keys = replace(layout, types={name: layout.types[name] for name in layout.key}, identity=layout.key)
         names = list(dict.fromkeys([*layout.key, layout.cursor or layout.key[0]]))
-        return self._compare(replace(keys, cursor=None, merges=True), names, KeyRange(), lambda batch: Excused())
+        return self._compare(replace(keys, cursor=None, merges=True), names, [KeyRange()], lambda batch: Excused())[0]
 
-    def newest(self, count: int, is_behind_cursor: Any, besides: KeyRange) -> Diff:
-        """The rows that the cursor has passed last. One that was committed late is most likely among them."""
-        source, cursor, diff = self.source, self.layout.cursor or "", Diff(self.layout, self.stack)
-        if source.data_type(cursor) != self.copy.data_type(cursor) or source.data_type(cursor) == "text":
-            return diff
-        conditions = [is_behind_cursor]
-        if not besides.is_whole:
-            conditions.append(~sa.and_(*besides.conditions(source)))
-        query = source.select(source.names, *conditions).order_by(raw(source.table.c[cursor]).desc())
-        batches = list(map(ColumnBatch, source.read(query.limit(count))))
-        values = [self.layout.stored(cursor, batch.columns[cursor]).array for batch in batches]
-        if not values or (oldest := pc.min(pa.chunked_array(values))).as_py() is None:
-            return diff
-        is_newer = self.copy.ordered(cursor) >= self.copy.value(oldest.as_py())
-        if sum(map(len, batches)) == count:  # any number of rows may share the oldest value
-            is_newer = self.copy.ordered(cursor) > self.copy.value(oldest.as_py())
-            kept = [pc.indices_nonzero(pc.greater(each, oldest)).to_pylist() for each in values]
-            batches = [batch.take(positions) for batch, positions in zip(batches, kept, strict=True)]  # type: ignore[misc]
-        diff.match((batch.columns for batch in batches), self.copy.read(list(self.layout.types), is_newer), self.excuse)
-        diff.counts["only_in_copy"] = 0  # such a row may only have a newer version by now
-        return diff
+    def parts(self, within: KeyRange, start: Any, newest: int) -> list[Diff]:
+        """A range, unless it is the whole table, and so many rows up to the cursor's `start`.
+
+        A row that was committed late is most likely among those.
+        """
+        parts: list[KeyRange | NewestRows] = [] if within.is_whole else [within]
+        data_type = self.source.data_type(self.layout.cursor or "")
+        if data_type == self.copy.data_type(self.layout.cursor or "") and data_type != "text":
+            parts.append(self._newest_rows(start, newest, within))
+        if not parts:
+            return []
+        diffs = self._compare(self.layout, self.source.names, parts, self.excuse, self._keys_being_merged())
+        if isinstance(parts[-1], NewestRows):
+            diffs[-1].counts["only_in_copy"] = 0
+        return diffs
 
     def next_range(self, after: Mapping[str, str], rows: int) -> KeyRange:
         """So many rows of the source. It is the whole table where the two sides cannot put its keys in one order."""
@@ -74,7 +70,7 @@ class Comparer:
             if after.keys() == set(columns):
                 low = [after[name] if self.source.data_type(name) == "text" else int(after[name]) for name in columns]
                 rest = KeyRange(columns, low)
-        query = self.source.select(columns, *rest.conditions(self.source)).order_by(*map(self.source.ordered, columns))
+        query = self.source.select(columns, rest.condition(self.source)).order_by(*map(self.source.ordered, columns))
         for batch in list(self.source.read(query.offset(rows - 1).limit(2))):
             last, *following = zip(*(self.layout.stored(n, batch[n]).array.to_pylist() for n in columns), strict=True)
             if following and None not in last:
@@ -93,25 +89,65 @@ class Comparer:
             return self.source.orders_text() and self.copy.orders_text()
         return data_type == "bigint" or (data_type == "decimal" and self.layout.types[name].arrow.scale == 0)
 
-    def _compare(self, layout: Layout, read: Sequence[str], within: KeyRange, excuse: Excuse) -> Diff:
+    def _newest_rows(self, start: Any, count: int, besides: KeyRange) -> NewestRows:
+        source, cursor, after = self.source, self.layout.cursor or "", None
+        column, dialect = source.table.c[cursor], source.snapshot.dialect.name
+        in_source = sa.and_(column.is_not(None), up_to(column, dialect, start))
+        bound = source.select([cursor], in_source).order_by(raw(column).desc()).offset(count).limit(1)
+        for batch in list(source.read(bound)):
+            (after,) = self.layout.stored(cursor, batch[cursor]).array.to_pylist()
+        if after is not None and dialect == "sqlite":
+            in_source &= raw(column) > raw(bound.correlate(None).scalar_subquery())
+        elif after is not None:
+            in_source &= ~up_to(column, dialect, after)
+        return NewestRows(cursor, after, in_source, dialect == "sqlite", besides)
+
+    def _keys_being_merged(self) -> list[Any]:
+        """Their buckets are bound to differ. It pays to leave them out of the sums, if they are few and simple."""
+        key = self.layout.key
+        if not (self.written and self.layout.merges and len(key) == 1 and self._has_one_order(key[0])):
+            return []
+        if self.written.rows > _MOST_KEYS_LEFT_OUT:
+            return []
+        return list(self.written.read([self.copy.stored_name(key[0])]).column(0).to_pylist())
+
+    def _compare(
+        self,
+        layout: Layout,
+        read: Sequence[str],
+        parts: Sequence[KeyRange | NewestRows],
+        excuse: Excuse,
+        left_out: Sequence[Any] = (),
+    ) -> list[Diff]:
         """Where both engines can sum their rows, only those of the buckets that differ are read."""
-        source, copy, names, diff = self.source, self.copy, list(layout.types), Diff(layout, self.stack)
-        theirs, ours, equal = within.conditions(source), within.conditions(copy), 0
-        if source.dialect in DIALECTS and copy.dialect in DIALECTS and all(map(copy.data_type, names)):
-            number = _BUCKETS_OF_A_TABLE if within.is_whole else _BUCKETS_OF_A_RANGE
-            buckets = Buckets(self._key, number, source.hashes_rows and copy.hashes_rows)
-            with ThreadPoolExecutor(1) as pool:
-                summing = pool.submit(source.sums, names, buckets, within)
-                copied, original = copy.sums(names, buckets, within), summing.result()
-            differing = {bucket for bucket, _ in copied.items() ^ original.items()}
-            equal = sum(count for bucket, (count, _) in original.items() if bucket not in differing)
-            if not differing:
-                diff.source_rows = diff.copy_rows = equal
-                return diff
-            if equal:
-                theirs.append(source.in_buckets(buckets, differing))
-                ours.append(copy.in_buckets(buckets, differing))
-        diff.match(source.read(source.select(read, *theirs)), copy.read(names, *ours), excuse)
-        diff.source_rows += equal
-        diff.copy_rows += equal
-        return diff
+        source, copy, names = self.source, self.copy, list(layout.types)
+        diffs = [Diff(layout, self.stack) for _ in parts]
+        if not (source.dialect in DIALECTS and copy.dialect in DIALECTS and all(map(copy.data_type, names))):
+            for part, diff in zip(parts, diffs, strict=True):
+                rows = source.read(source.select(read, part.condition(source)))
+                diff.match(rows, copy.read(names, part.condition(copy)), excuse)
+            return diffs
+        number = _BUCKETS_OF_A_TABLE if parts == [KeyRange()] else _BUCKETS_OF_A_RANGE
+        buckets = Buckets(self._key, number, source.hashes_rows and copy.hashes_rows)
+
+        def is_wanted(side: Side) -> Any:
+            return side.is_none_of(layout.key[0], left_out) if left_out else side.true()
+
+        def sums(side: Side) -> Sums:
+            return side.sums(names, buckets, [part.condition(side) for part in parts], is_wanted(side))
+
+        with ThreadPoolExecutor(1) as pool:
+            summing = pool.submit(sums, source)
+            copied, original = sums(copy), summing.result()
+        unequal = {place for place, _ in copied.items() ^ original.items()}
+        for at, (part, diff) in enumerate(zip(parts, diffs, strict=True)):
+            equal = sum(count for place, (count, _) in original.items() if place[0] == at and place not in unequal)
+            if differing := [bucket for of_part, bucket in unequal if of_part == at]:
+                theirs, ours = ([part.condition(side), is_wanted(side)] for side in (source, copy))
+                if equal:
+                    theirs.append(source.in_buckets(buckets, differing))
+                    ours.append(copy.in_buckets(buckets, differing))
+                diff.match(source.read(source.select(read, *theirs)), copy.read(names, *ours), excuse)
+            diff.source_rows += equal
+            diff.copy_rows += equal
+        return diffs

@@ -29,7 +29,7 @@ _TEXT = {
         "bool": "{}::int",
         "timestamptz": "make_timestamp(epoch_us({}))",
         "binary": "lower(hex({}))",
-        "double": r"regexp_replace({}::text, '\.0$', '')",
+        "double": "CASE WHEN abs({0}) < 1e15 AND {0} = trunc({0}) THEN {0}::bigint::text ELSE {0}::text END",
     },
     "mysql": {
         "bigint": "{} + 0",

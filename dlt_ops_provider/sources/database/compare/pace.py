@@ -7,7 +7,7 @@ from typing import Any
 
 from dlt_ops_provider.sources.database.compare.comparer import Comparer
 from dlt_ops_provider.sources.database.compare.diff import Diff
-from dlt_ops_provider.sources.database.compare.sides import KeyRange
+from dlt_ops_provider.sources.database.compare.ranges import KeyRange
 from dlt_ops_provider.store.state import ReplicaState
 
 _USUAL_ROWS, _DAILY_ROWS, _DAY = 100_000, 1_000_000, 24 * 3600
@@ -26,16 +26,16 @@ class Compared:
 
 def whole(comparer: Comparer, state: ReplicaState) -> Compared:
     state.compared_to, state.compared_at = {}, time.time()
-    return Compared([comparer.rows(KeyRange())], is_whole=True, ends_a_round=True)
+    return Compared([comparer.whole()], is_whole=True, ends_a_round=True)
 
 
-def next_rows(comparer: Comparer, state: ReplicaState, compare_rows: int | None, is_behind_cursor: Any) -> Compared:
-    """Moves `state` on. What hints at wider damage has the whole table compared at once."""
+def next_rows(comparer: Comparer, state: ReplicaState, compare_rows: int | None, start: Any) -> Compared:
+    """Moves `state` on. `start` is the cursor's. What hints at wider damage has the whole table compared at once."""
     is_daily = compare_rows is None and comparer.copy.adapter.bills_scans
     rows = _DAILY_ROWS if is_daily else compare_rows or _USUAL_ROWS
     if is_daily and time.time() < state.compared_at + _DAY:
         return whole(comparer, state) if comparer.copy.is_empty() else Compared()
-    within, found = comparer.next_range(state.compared_to, rows), Compared()
+    within = comparer.next_range(state.compared_to, rows)
     if not within.columns and state.runs_to_skip:
         state.runs_to_skip -= 1
     elif within.is_whole:
@@ -43,24 +43,19 @@ def next_rows(comparer: Comparer, state: ReplicaState, compare_rows: int | None,
         if not within.columns:  # all of it in every so many runs costs as much as a range in each
             state.runs_to_skip = max(0, math.ceil(found.diffs[0].source_rows / rows) - 1)
         return found
-    else:
-        found = Compared([comparer.rows(within)], ends_a_round=within.high is None)
-        state.compared_to = dict(zip(within.columns, map(str, within.high or ()), strict=False))
-        state.compared_at = time.time()
-    has_rows = any(diff.copy_rows for diff in found.diffs) or not comparer.copy.is_empty()
-    if not has_rows or any(map(_hints_at_more, found.diffs)):
+    state.compared_to = dict(zip(within.columns, map(str, within.high or ()), strict=False))
+    state.compared_at = time.time()
+    diffs = comparer.parts(within, start, _NEWEST_ROWS)
+    has_rows = any(diff.copy_rows for diff in diffs) or not comparer.copy.is_empty()
+    if not has_rows or any(map(_hints_at_more, diffs)):
         return whole(comparer, state)
-    newest = comparer.newest(_NEWEST_ROWS, is_behind_cursor, besides=within)
-    if newest.cursor_went_back or newest.repairable > _LARGE_SHARE * _NEWEST_ROWS:
-        return whole(comparer, state)
-    found.diffs.append(newest)
-    return found
+    return Compared(diffs, ends_a_round=bool(within.low and not within.high))
 
 
-def newest_rows(comparer: Comparer, is_behind_cursor: Any) -> Compared:
-    return Compared([comparer.newest(_NEWEST_ROWS, is_behind_cursor, besides=KeyRange())])
+def newest_rows(comparer: Comparer, start: Any) -> Compared:
+    return Compared(comparer.parts(KeyRange(), start, _NEWEST_ROWS))
 
 
 def _hints_at_more(diff: Diff) -> bool:
     """Many rows differ, or one has gone back to an earlier cursor value, as in a database that was restored."""
-    return bool(diff.cursor_went_back) or diff.repairable > _LARGE_SHARE * diff.source_rows
+    return bool(diff.cursor_went_back) or diff.repairable > _LARGE_SHARE * max(diff.source_rows, _NEWEST_ROWS)

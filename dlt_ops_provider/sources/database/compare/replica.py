@@ -29,7 +29,6 @@ from dlt_ops_provider.sources.database.compare.comparer import Comparer
 from dlt_ops_provider.sources.database.compare.diff import Diff, Example, Excused, Layout
 from dlt_ops_provider.sources.database.compare.pace import Compared
 from dlt_ops_provider.sources.database.compare.sides import CopiedTable, SourceTable
-from dlt_ops_provider.sources.database.query import behind
 from dlt_ops_provider.sources.reader import Conclusion, Destination
 from dlt_ops_provider.store.ledger import COMPARE, COMPARE_RANGE
 from dlt_ops_provider.store.state import ReplicaState
@@ -132,8 +131,8 @@ class Replica:
 
     @cached_property
     def _comparer(self) -> Comparer:
-        copy = self._copy(marked=False)
-        return Comparer(self.source, copy, self._layout, self._excused, self.stack)
+        copy, written = self._copy(marked=False), self.step.processor.package.writer.tables.get(self._schema.name)
+        return Comparer(self.source, copy, self._layout, self._excused, written, self.stack)
 
     def _copy(self, *, marked: bool) -> CopiedTable:
         adapter, schema = self.destination.target.adapter, self._schema
@@ -168,14 +167,13 @@ class Replica:
         return self.step.processor.package.quarantine_index.of(self.step.resource.name, None)
 
     def _in_turn(self, state: ReplicaState, compare_rows: int | None) -> Compared:
-        assert self.step.cursor and self._layout.cursor
-        column, comparer = self.source.table.c[self._layout.cursor], self._comparer
-        is_behind = behind(column, self.source.snapshot.dialect.name, self.step.cursor.start)
+        assert self.step.cursor
+        comparer, start = self._comparer, self.step.cursor.start
         if compare_rows != 0:
-            return pace.next_rows(comparer, state, compare_rows, is_behind)
+            return pace.next_rows(comparer, state, compare_rows, start)
         if comparer.copy.is_empty():
             return pace.whole(comparer, state)
-        return pace.newest_rows(comparer, is_behind) if self.deletes else Compared()
+        return pace.newest_rows(comparer, start) if self.deletes else Compared()
 
     def _lacks_old_rows(self, keys: Diff, compared: Compared) -> bool:
         """Whether more keys are missing, among those that the cursor has passed, than the run has found by now."""

@@ -14,7 +14,7 @@ from sqlalchemy.dialects import postgresql
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.sql import Node, count_rows, select, verbatim
+from dlt_ops_provider.destinations.sql import Node, count_rows, not_, select, verbatim
 from dlt_ops_provider.errors import DestinationError
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.sources.database.columns import MYSQL, column_for
@@ -23,8 +23,8 @@ from dlt_ops_provider.sources.database.compare.digests import Value
 from dlt_ops_provider.sources.database.query import raw
 from dlt_ops_provider.sources.database.snapshot import Columns, Snapshot
 
-Sums = dict[int | None, tuple[int, int]]
-"""By bucket, the count and the digest of its rows."""
+Sums = dict[tuple[int, int | None], tuple[int, int]]
+"""By the number of a part of the table and by bucket, the count and the digest of its rows."""
 
 
 class Buckets(NamedTuple):
@@ -36,31 +36,6 @@ class Buckets(NamedTuple):
 
     def dialect_of(self, side: "SourceTable | CopiedTable") -> str:
         return digests.NATIVE if self.is_native else side.dialect
-
-
-class KeyRange(NamedTuple):
-    """The rows whose values in `columns` come after `low` and not after `high`. Text is in the order of its bytes."""
-
-    columns: Sequence[str] = ()
-    low: Sequence[Any] | None = None
-    high: Sequence[Any] | None = None
-
-    @property
-    def is_whole(self) -> bool:
-        return self.low is None and self.high is None
-
-    def conditions(self, side: "SourceTable | CopiedTable") -> list[Any]:
-        conditions = [self._after(side, self.low)] if self.low else []
-        if self.high:
-            conditions += [side.ordered(self.columns[0]) <= side.value(self.high[0]), ~self._after(side, self.high)]
-        return conditions
-
-    def _after(self, side: "SourceTable | CopiedTable", bound: Sequence[Any], at: int = 0) -> Any:
-        """Few engines compare tuples."""
-        column, value = side.ordered(self.columns[at]), side.value(bound[at])
-        if at == len(bound) - 1:
-            return column > value
-        return (column >= value) & ((column > value) | self._after(side, bound, at + 1))
 
 
 @dataclass
@@ -93,12 +68,18 @@ class SourceTable:
     def read(self, query: Any) -> Iterator[Columns]:
         return self.snapshot.batches(query, in_utc=self.in_utc)
 
-    def sums(self, names: Sequence[str], buckets: Buckets, within: KeyRange) -> Sums:
-        bucket: Any = sa.literal_column(self._bucket(buckets))
-        digest: Any = sa.literal_column(digests.digest(buckets.dialect_of(self), list(map(self._as_value, names))))
-        query = sa.select(bucket, sa.func.count(), digest).select_from(self.table)
-        query = query.where(self.where, *within.conditions(self)).group_by(sa.literal_column("1"))
-        return _sums(self.snapshot.rows(query, in_utc=self.in_utc))
+    def sums(self, names: Sequence[str], buckets: Buckets, parts: Sequence[Any], is_wanted: Any) -> Sums:
+        """`parts` are the conditions for one or two. In a WHERE, `is_wanted` would have DuckDB read every row."""
+        part = sa.case((~is_wanted, sa.null()), (parts[0], sa.literal_column("0")), else_=sa.literal_column("1"))
+        digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
+        columns: list[Any] = [
+            part,
+            sa.literal_column(self._bucket(buckets)),
+            sa.func.count(),
+            sa.literal_column(digest),
+        ]
+        query = sa.select(*columns).select_from(self.table).where(self.where, sa.or_(*parts))
+        return _sums(self.snapshot.rows(query.group_by(sa.text("1, 2")), in_utc=self.in_utc))
 
     def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Any:
         return sa.literal_column(_is_among(self._bucket(buckets), wanted))
@@ -118,6 +99,12 @@ class SourceTable:
 
     def value(self, value: Any) -> Any:
         return sa.literal(value, sa.types.NullType())
+
+    def true(self) -> Any:
+        return sa.true()
+
+    def is_none_of(self, name: str, values: Sequence[Any]) -> Any:
+        return self.ordered(name).not_in(list(map(self.value, values)))
 
     def _bucket(self, buckets: Buckets) -> str:
         return digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
@@ -176,12 +163,15 @@ class CopiedTable:
                 found = dict(zip(present, batch, strict=True))
                 yield {name: found.get(name, pa.nulls(len(batch[0]))) for name in names}
 
-    def sums(self, names: Sequence[str], buckets: Buckets, within: KeyRange) -> Sums:
+    def sums(self, names: Sequence[str], buckets: Buckets, parts: Sequence[Node], is_wanted: Node) -> Sums:
         bucket = digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
         digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
-        query = self._select([verbatim(bucket), count_rows(), verbatim(digest)], *within.conditions(self))
+        part = exp.case().when(not_(is_wanted), exp.null(), copy=False)
+        part = part.when(parts[0], exp.Literal.number(0), copy=False).else_(exp.Literal.number(1), copy=False)
+        columns = [part, verbatim(bucket), count_rows(), verbatim(digest)]
+        query = self._select(columns, exp.or_(*parts))
         with self._asking():
-            return _sums(self.adapter.run(query.group_by(exp.Literal.number(1))))
+            return _sums(self.adapter.run(query.group_by(exp.Literal.number(1), exp.Literal.number(2), copy=False)))
 
     def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Node:
         return verbatim(
@@ -201,6 +191,12 @@ class CopiedTable:
 
     def value(self, value: Any) -> Node:
         return self.adapter.sql.value(value)
+
+    def true(self) -> Node:
+        return exp.true()
+
+    def is_none_of(self, name: str, values: Sequence[Any]) -> Node:
+        return not_(self.adapter.sql.among(self.ordered(name), values))
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -233,4 +229,5 @@ def _is_among(bucket: str, wanted: Collection[int | None]) -> str:
 
 
 def _sums(rows: Sequence[Any]) -> Sums:
-    return {None if bucket is None else int(bucket): (count, int(digest)) for bucket, count, digest in rows}
+    wanted = (row for row in rows if row[0] is not None)
+    return {(part, bucket and int(bucket)): (count, int(digest)) for part, bucket, count, digest in wanted}
