@@ -81,6 +81,7 @@ bench: install
 	$(BIN)/python -m benchmarks.readers
 	$(BIN)/python -m benchmarks.small_run
 	$(BIN)/python -m benchmarks.quarantine
+	$(BIN)/python -m benchmarks.hashing
 	$(BIN)/python -m benchmarks.lake_history
 	$(BIN)/python benchmarks/validate.py
 

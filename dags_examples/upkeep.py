@@ -1,10 +1,10 @@
-"""An Airflow DAG that checks the project each day: its rules, stale sources, and tables that have drifted."""
+"""An Airflow DAG that looks after the project each day: its rules, stale sources, drifted tables and old records."""
 
 from pathlib import Path
 
 from airflow.sdk import DAG, CronDataIntervalTimetable
 
-from dlt_ops_provider import DltReconcileOperator, DltValidateOperator
+from dlt_ops_provider import DltReconcileOperator, DltRetentionOperator, DltValidateOperator
 
 ROOT = Path(__file__).parent / "project"
 
@@ -12,3 +12,4 @@ ROOT = Path(__file__).parent / "project"
 with DAG("dlt_upkeep", schedule=CronDataIntervalTimetable("@daily", "UTC"), tags=["dlt", "example"]):
     DltValidateOperator(root=ROOT)
     DltReconcileOperator(root=ROOT)
+    DltRetentionOperator(root=ROOT)

@@ -19,6 +19,7 @@ _MODULES = {
         "DltLedgerOperator",
     ],
     "airflow.compare": ["DltCompareOperator"],
+    "airflow.retention": ["DltRetentionOperator"],
     "airflow.assets": ["source_asset", "table_asset"],
     "airflow.validation": ["DltValidateOperator", "DltReconcileOperator"],
     "alerts.alert": ["Alert", "AlertSink"],

@@ -25,6 +25,11 @@ class AirflowHost(Host):
     def __init__(self, context: Context) -> None:
         self._task_instance: Any = context["ti"]
         self._store = context["task_state_store"]
+        self._dag_run = context.get("dag_run")
+
+    def user(self) -> str:
+        """Whoever has triggered the DAG run."""
+        return getattr(self._dag_run, "triggering_user_name", None) or super().user()
 
     def storage(self, url: str) -> tuple[AbstractFileSystem, str] | None:
         parts = urlsplit(url)

@@ -81,6 +81,8 @@ class Engine:
         self.memory: dict[str, dict[str, Any]] = {key: {} for key, _ in self._observers}
         self.has_keys = bool(self._keys)
         self.quarantines = any(assertion.policy.on_failure == "quarantine" for assertion in assertions)
+        self.lacks_clear_values: Callable[[str], object] = lambda column: False
+        """In a replay: whether the next rows have only digests in a column, which its checks cannot judge."""
         self._report = SchemaReport()
         self._unseen = {
             column
@@ -94,12 +96,22 @@ class Engine:
         return self._schema.checked
 
     def examine(
-        self, given: Batch, stored: Batch, mismatches: MismatchesByRow, exempt: Collection[int] = ()
+        self,
+        given: Batch,
+        stored: Batch,
+        mismatches: MismatchesByRow,
+        exempt: Collection[int] = (),
+        clear: Batch | None = None,
     ) -> Verdict:
-        """Run the row checks, on all but the `exempt` rows. This changes nothing, so it can be done again."""
+        """Run the row checks, on all but the `exempt` rows. This changes nothing, so it can be done again.
+
+        `clear` is `stored` before its columns were hashed.
+        """
         verdict = Verdict(stored, mismatches, exempt)
         for tally, check in self._rows:
-            whole = given if check.before_model else stored
+            if any(map(self.lacks_clear_values, check.columns)):
+                continue
+            whole = given if check.before_model else stored if clear is None else clear
             # A check on whole rows sees only those that fit the schema.
             left_out = {*exempt, *(() if check.columns else mismatches)}
             batch, owners = _view(whole, left_out, () if check.before_model else check.columns)

@@ -10,6 +10,7 @@ from dlt_ops_provider.cli.checks import checks, contract
 from dlt_ops_provider.cli.copies import compare, cursor
 from dlt_ops_provider.cli.init import init
 from dlt_ops_provider.cli.listing import list_sources, resources, status
+from dlt_ops_provider.cli.personal import discard, erase
 from dlt_ops_provider.cli.quarantine import quarantine
 from dlt_ops_provider.cli.run import backfill, run
 from dlt_ops_provider.cli.schema import schema
@@ -44,12 +45,14 @@ def pipeline() -> None:
 
 for group in (checks, contract, init, plugins, quarantine, schema):
     main.add_command(group)
+quarantine.add_command(discard)
 for command in (
     adopt,
     backfill,
     clean,
     compare,
     cursor,
+    erase,
     reconcile,
     list_sources,
     prune,

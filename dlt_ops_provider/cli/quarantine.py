@@ -42,7 +42,9 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
     @_resource
     @click.option("--run", "run_id", help="Only this run; the start of its id will do.")
     @click.option("--check", help="Only rows that this type of check rejected.")
-    @click.option("--all", "everything", is_flag=True, help="Include rows that have been replayed or superseded.")
+    @click.option(
+        "--all", "everything", is_flag=True, help="Include rows that have been replayed, superseded or discarded."
+    )
     @wraps(command)
     def selecting(resource: str | None, run_id: str | None, check: str | None, everything: bool, **others: Any) -> None:
         from dlt_ops_provider.store.quarantine import RowState, Selection

@@ -47,20 +47,27 @@ def diff(name: str, resources: tuple[str, ...], dataset: str | None, as_json: bo
 @source_option
 @resources_option
 @dataset_option
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first, not even before a column becomes text.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first, not even before a column's values change.")
 def accept(name: str, resources: tuple[str, ...], dataset: str | None, yes: bool) -> None:
-    """Apply the changes that are waiting, in place. No row is lost."""
+    """Apply the changes that are waiting, in place. It asks about each that changes a column's values."""
     from dlt_ops_provider.operations import schema as operation
     from dlt_ops_provider.tables.changes import Kind
 
     ctx = open_source(name)
     waiting = operation.diff(ctx, resources, dataset)
     _show(ctx, waiting)
-    to_text = [each for each in waiting if each.change and each.change.kind == Kind.INCOMPATIBLE]
-    agreed = [each for each in waiting if each not in to_text]
+    questions = {
+        Kind.INCOMPATIBLE: "Make {} text?",
+        Kind.HASHED: "Hash {} for good?",
+        Kind.EXCLUDED: "Empty {} for good?",
+    }
+    doubtful = [
+        (each, questions[each.change.kind]) for each in waiting if each.change and each.change.kind in questions
+    ]
+    agreed = [each for each in waiting if not (each.change and each.change.kind in questions)]
     if agreed:
-        confirm("Accept those that keep their kind of type?" if to_text else "Accept these?", approved=yes)
-    agreed += [each for each in to_text if yes or click.confirm(f"Make {each.check.column_names} text?", err=True)]
+        confirm("Accept those that keep their values as they are?" if doubtful else "Accept these?", approved=yes)
+    agreed += [each for each, ask in doubtful if yes or click.confirm(ask.format(each.check.column_names), err=True)]
     if agreed:
         count = len(operation.accept(ctx, agreed, dataset))
         print_styled(

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Any
@@ -20,7 +20,8 @@ from dlt_ops_provider.rows.cursor.filter import FAR_AHEAD, cursor_column
 from dlt_ops_provider.rows.cursor.order import Order, kind_of
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.upgrade import restore_state, writable_store
-from dlt_ops_provider.store.state import ResourceState, SourceState
+from dlt_ops_provider.store.actions import Action
+from dlt_ops_provider.store.state import forget_boundary
 from dlt_ops_provider.tables.clock import Clock
 
 
@@ -79,22 +80,20 @@ def parse_value(ctx: SourceContext, cursor: StoredCursor, text: str) -> Any:
 def set_cursor(ctx: SourceContext, dataset: str | None, cursor: StoredCursor, value: Any) -> None:
     """The next run reads from `value` on, and compares its rows with the table, so none lands twice."""
     with open_destination(ctx, dataset, "showing and setting cursors") as (target, adapter), target.connected():
-        writable_store(target, ctx.source)
+        store = writable_store(target, ctx.source)
         with adapter.lock(ctx.name):
             schema, state = restore_state(target, ctx.source, ctx.name), target.pipeline.state
             resource = resource_states(state, ctx.name).get(cursor.resource, {})
             kept = resource.get("incremental", {}).get(cursor.path, {})
             if not schema or kept.get("last_value") != cursor.value:
                 raise StaleRunError("a run has moved the cursor since it was shown; look at it again")
-            kept |= {"last_value": value, "start_value": value, "unique_hashes": []}
-            with ResourceState.edit(resource) as ours:
-                if cursor.path in ours.cursors:
-                    ours.cursors[cursor.path].boundary_digests = {}
-            with SourceState.edit(state["sources"][ctx.name]) as source:
-                for signatures in source.cursors_by_table.values():
-                    fed = [name for name, each in signatures.items() if each and each[0] == cursor.resource]
-                    signatures |= dict.fromkeys(fed)
+            kept |= {"last_value": value, "start_value": value}
+            forget_boundary(state["sources"][ctx.name], cursor.resource)
             bump_pipeline_state_version_if_modified(state)
             load_id = str(max(time.time(), float(target.state_id() or 0) + 0.001))
             with adapter.transaction(load=Load(load_id, datetime.now(UTC))) as transaction:
                 transaction.record_load(schema, state_doc(state))
+                detail = f"{cursor.path} from {cursor.shown} to {replace(cursor, value=value).shown}"
+                store.actions.record(
+                    [Action(action="set_cursor", actor=ctx.host.user(), resource_name=cursor.resource, detail=detail)]
+                )

@@ -1,6 +1,8 @@
 """What differs between the places where stages run. This one is a terminal; Airflow has its own."""
 
+import getpass
 import logging
+import os
 import re
 from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import urlsplit
@@ -36,6 +38,13 @@ class Host:
     def dag_run_ended(self, dag_id: str, dag_run_id: str) -> bool:
         """Whether that Airflow run is known to be over."""
         return False
+
+    def user(self) -> str:
+        """Who is acting, for the ledger."""
+        try:
+            return getpass.getuser()
+        except (KeyError, OSError):  # a container's user may have no name
+            return f"uid {os.getuid()}"
 
     def first_time(self, key: str) -> bool:
         """False if an earlier attempt at this stage has already done the thing called `key`."""

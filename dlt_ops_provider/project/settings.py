@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -74,6 +74,8 @@ class ProjectSettings(ConfigSection):
     default_dataset: Name | None = None
     handoff_url: StorageUrl | None = None
     handoff_retention: PositiveDuration = timedelta(days=7)
+    keep_rejected: PositiveDuration | None = None
+    keep_runs: PositiveDuration | None = None
     lock_timeout: Duration = timedelta(minutes=10)
     import_timeout: PositiveDuration = timedelta(seconds=30)
     load_timestamp_column: Name | None = None
@@ -107,6 +109,7 @@ class ResourceHints(ConfigSection):
     file_format: Annotated[str, one_of(("parquet", "jsonl", "csv"))] | None = None
     exclude_columns: list[Name] = Field(default_factory=list)
     ignore_in_response: list[Name] = Field(default_factory=list)
+    hash_columns: list[Name] = Field(default_factory=list)
     deletes: Annotated[str, one_of(("mark", "remove"))] | None = None
     where: Name | None = None
     rewritten: Annotated[str, one_of(("replace", "add"))] | None = None
@@ -165,6 +168,11 @@ class SourceSettings(ConfigSection):
     rule_exemptions: dict[str, Name] = Field(default_factory=dict)
     assertions: dict[str, Any] = Field(default_factory=dict)
     """Read by `checks.plan`, since its keys depend on the installed plugins."""
+
+    def columns_of(self, resource: str, key: Literal["exclude_columns", "hash_columns"]) -> list[str]:
+        """A resource's own, and those of `"*"`."""
+        entries = (self.resources[name] for name in (EVERY, resource) if name in self.resources)
+        return [column for entry in entries for column in getattr(entry, key)]
 
     @property
     def cron(self) -> str | None:

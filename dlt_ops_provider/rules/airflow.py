@@ -16,7 +16,7 @@ def airflow_var_required(context: ValidationContext) -> Iterator[RuleFinding]:
     """A source that takes `dlt.secrets.value` says where a worker finds it."""
     for module in context.project.modules:
         settings = context.sources[module.name].settings
-        if settings.airflow_var or settings.secrets:
+        if settings.airflow_var or settings.secrets.keys() - {"hash_key"}:
             continue
         for function, decorator in decorated(context.tree(module.file), "source"):
             if decorator.lineno == module.line and (names := _secret_arguments(function)):

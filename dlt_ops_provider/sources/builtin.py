@@ -76,6 +76,10 @@ def _arguments(project: Project, config: Source) -> dict[str, Any]:
             f"sources.{config.name}.credentials: config.toml is no place for a secret; move it to .dlt/secrets.toml, "
             'or set secrets = { credentials = { airflow_conn = "..." } }'
         )
+    if "hash_key" in arguments:
+        raise ConfigError(
+            f"sources.{config.name}.hash_key: config.toml is no place for a secret; move it to .dlt/secrets.toml"
+        )
     providers = {provider.name: provider for provider in dlt.secrets.config_providers}
     if secrets := providers["secrets.toml"].get_value(config.name, dict, None, "sources")[0]:
         update_dict_nested(arguments, deepcopy(secrets))
@@ -91,7 +95,7 @@ def _arguments(project: Project, config: Source) -> dict[str, Any]:
             for section in path:
                 table = table.setdefault(section, {})
             table[key] = value
-    return {key: _from_root(project.root, key, value) for key, value in arguments.items()}
+    return {key: _from_root(project.root, key, value) for key, value in arguments.items() if key != "hash_key"}
 
 
 def _from_root(root: Path, key: str, value: Any) -> Any:

@@ -62,8 +62,9 @@ def hints_by_resource(
             shared = {key: value for key, value in shared.items() if key in {*_FORMATS, "where", "deletes"}}
         elif every.cursor and (named.cursor or (own and own.cursor_path) or every.cursor) != every.cursor:
             shared = {key: value for key, value in shared.items() if key not in _CURSOR_KEYS}
-        excluded = [*every.exclude_columns, *named.exclude_columns]
-        settings: dict[str, Any] = shared | named.model_dump(exclude_unset=True) | {"exclude_columns": excluded}
+        settings: dict[str, Any] = shared | named.model_dump(exclude_unset=True)
+        settings["exclude_columns"] = config.settings.columns_of(name, "exclude_columns")
+        settings["hash_columns"] = config.settings.columns_of(name, "hash_columns")
         found[name] = ResourceHints.model_construct(**settings)
     if every.cursor and found and not has_met_column:
         known = [column for resource in source.resources.values() for column in columns(resource) or ()]

@@ -15,19 +15,27 @@ from dlt.extract.reference import SourceFactory
 
 from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.destinations.target import Target
-from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, key_of, open_arguments, parent_chain
+from dlt_ops_provider.dlt_bridge.resources import (
+    cursor_of,
+    disposition_of,
+    key_of,
+    model_of,
+    open_arguments,
+    parent_chain,
+)
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.project.settings import ResourceHints
+from dlt_ops_provider.rows.normalize.declare import aliases_of
 from dlt_ops_provider.rows.package.package import Package
+from dlt_ops_provider.rows.personal.exclusion import Exclusion
+from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.sources.exclusion import Exclusion
 from dlt_ops_provider.sources.hints import apply_hints, hints_by_resource, refuse_unsupported_hints
 from dlt_ops_provider.store import Store
 from dlt_ops_provider.tables.declared import tables_of
 from dlt_ops_provider.tables.load import Deletion, TableLoad
-from dlt_ops_provider.tables.names import plain, plain_set
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +86,8 @@ class Reader:
         self.project, self.config = project, config
         self.hints: dict[str, ResourceHints] = {}
         self.exclusions: dict[str, Exclusion] = defaultdict(Exclusion)
+        self.hashing: Mapping[str, Hashing] = {}
+        """By resource, once the extract has its key."""
         self.defaulted: set[str] = set()
         """The resources whose disposition nobody has chosen."""
         self.paged: set[str] = set()
@@ -115,7 +125,9 @@ class Reader:
                 raise ConfigError(f"sources.{self.config.name}.dlt_ops.{key}: that is for dlt's sql_database")
         for name, hints in self.hints.items():
             apply_hints(self.config, source.resources[name], hints, self.columns(source.resources[name]) or ())
-            self.exclusions[name] = Exclusion(hints.exclude_columns)
+            self.exclusions[name] = Exclusion(
+                hints.exclude_columns, aliases_of(model_of(source.resources[name]), set())
+            )
             if hints.exclude_columns and "exclude_columns" not in self.serves:
                 source.resources[name].add_map(self.exclusions[name].without)
         if not self.config.settings.uses:
@@ -158,8 +170,7 @@ class Reader:
 
     def release_excluded(self, resource: DltResource, stored: Mapping[str, Any]) -> None:
         """A column that was required when it loaded is not once it is excluded."""
-        excluded = plain_set(self.hints[resource.name].exclude_columns) if resource.name in self.hints else ()
-        for name in (name for name in stored if excluded and plain(name) in excluded):
+        for name in filter(self.exclusions[resource.name].covering, stored):
             resource.apply_hints(columns={name: {"nullable": True}})
 
     def appends_again(self, resource: str, *, is_new: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from dlt.common.schema import Schema, utils
@@ -10,11 +11,15 @@ from dlt.common.schema import Schema, utils
 from dlt_ops_provider.destinations.schema.migration import Migration
 from dlt_ops_provider.destinations.target import LiveTables, Target
 from dlt_ops_provider.rows.normalize.table_schema import DatasetSchema, TableSchema, forget_missing
+from dlt_ops_provider.rows.personal.stored import APPLIED, applied
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.stages.personal.in_place import InPlace
 from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.actions import Action
 from dlt_ops_provider.store.ledger import ACCEPT, RUNS_TO_SEARCH, VOLUME, CheckRow, RunRow
 from dlt_ops_provider.store.quarantine import RowState, Selection
 from dlt_ops_provider.tables.changes import CAST_TO_TEXT, DROPPED, Change, Kind, mark_dropped, type_of_column
-from dlt_ops_provider.tables.names import FIELD
+from dlt_ops_provider.tables.names import FIELD, plain_set
 from dlt_ops_provider.tables.types import can_store
 
 
@@ -35,8 +40,8 @@ class Waiting:
 class Acceptance:
     """One source's tables as they are now. The target is connected."""
 
-    def __init__(self, target: Target, store: Store, schema_name: str) -> None:
-        self._target, self._store = target, store
+    def __init__(self, ctx: SourceContext, target: Target, store: Store, schema_name: str) -> None:
+        self._ctx, self._target, self._store = ctx, target, store
         self._schema = target.stored_schema(schema_name) or Schema(schema_name)
         live = LiveTables(target)
         live.read(self._schema.tables)
@@ -52,9 +57,11 @@ class Acceptance:
         found: dict[Any, Waiting] = {}
         for run_id, check in self._unaccepted(resources):
             change = Change.model_validate_json(check.change) if check.change else None
-            if change and not self._is_needed(change):
+            if change and not self._is_needed(change, check.resource_name or ""):
                 continue
-            key = (change.label, change.kind == Kind.NULLABLE) if change else check.resource_name
+            key: object = check.resource_name
+            if change:  # all changes of a column's type are joined
+                key = change.label, change.kind if change.kind in (Kind.NULLABLE, *APPLIED) else None
             first = found.setdefault(key, Waiting(run_id, check, change))
             if first.change and change:
                 joined = first.change.joined(change, self._target.storage.capabilities)
@@ -62,7 +69,30 @@ class Acceptance:
         return list(found.values())
 
     def apply(self, agreed: Sequence[Waiting]) -> None:
-        """In one commit. The caller holds the lock."""
+        """The caller holds the lock. Changes of types are one commit, and those that remove values another."""
+        removing = [each for each in agreed if each.change and each.change.kind in APPLIED]
+        self._alter([each for each in agreed if each not in removing])
+        if removing:
+            changes = [(each.check.resource_name or "", each.change) for each in removing if each.change]
+            InPlace(self._ctx, self._target, self._store, changes).apply(partial(self._record, removing))
+
+    def _record(self, agreed: Sequence[Waiting]) -> None:
+        marks = {"outcome": "accepted", "stage": ACCEPT, "checked_at": datetime.now(UTC)}
+        for each in agreed:  # in `_dlt_ops_checks`, with the run that had found it
+            self._store.ledger.add_checks(each.run_id, [each.check.model_copy(update=marks)])
+        self._store.actions.record(
+            Action(
+                action="accept",
+                actor=self._ctx.host.user(),
+                resource_name=each.check.resource_name,
+                run_id=each.run_id,
+                detail=f"{each.check.column_names}: {each.change.what}" if each.change else "a change of volume",
+                removes_values=bool(each.change and each.change.kind in APPLIED),
+            )
+            for each in agreed
+        )
+
+    def _alter(self, agreed: Sequence[Waiting]) -> None:
         adapter, changes = self._store.adapter, [each.change for each in agreed if each.change]
         for change in changes:
             table_schema, name = self._table_schemas[change.table], change.column or ""
@@ -81,9 +111,7 @@ class Acceptance:
             if changes:
                 transaction.migrate()
                 transaction.store_schema(self._schema)
-            marks = {"outcome": "accepted", "stage": ACCEPT, "checked_at": datetime.now(UTC)}
-            for each in agreed:  # in `_dlt_ops_checks`, with the run that had found it
-                self._store.ledger.add_checks(each.run_id, [each.check.model_copy(update=marks)])
+            self._record(agreed)
 
     def _unaccepted(self, resources: Collection[str]) -> list[tuple[str, CheckRow]]:
         """Each with its run's id, newest first. For all resources, if none is named.
@@ -106,7 +134,12 @@ class Acceptance:
                     found.append((run_id, check))
         return [(run_id, check) for run_id, check in found if not resources or check.resource_name in resources]
 
-    def _is_needed(self, change: Change) -> bool:
+    def _is_needed(self, change: Change, resource: str) -> bool:
+        if change.kind in APPLIED:
+            named = self._ctx.source.settings.columns_of(
+                resource, "hash_columns" if change.kind == Kind.HASHED else "exclude_columns"
+            )
+            return change.column in plain_set(named) - applied(self._schema, change.table, change.kind)
         if not (table_schema := self._table_schemas.get(change.table)):
             return False
         column = table_schema.columns.get(change.column or "", {})
@@ -130,10 +163,15 @@ def _since_it_landed(runs: Sequence[RunRow], resource: str) -> Iterator[str]:
 
 
 def accept(
-    target: Target, store: Store, schema_name: str, resources: Collection[str], is_agreed: Callable[[Waiting], bool]
+    ctx: SourceContext,
+    target: Target,
+    store: Store,
+    schema_name: str,
+    resources: Collection[str],
+    is_agreed: Callable[[Waiting], bool],
 ) -> list[Waiting]:
     """Apply those of the waiting changes that are agreed, under the lock, and return them."""
     with store.adapter.lock(store.ledger.source):
-        acceptance = Acceptance(target, store, schema_name)
+        acceptance = Acceptance(ctx, target, store, schema_name)
         acceptance.apply(agreed := list(filter(is_agreed, acceptance.waiting(resources))))
     return agreed

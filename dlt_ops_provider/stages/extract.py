@@ -1,6 +1,7 @@
 """Reads the source into a folder of the run's own, with the checks watching each batch."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
@@ -39,6 +40,7 @@ from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.reader import Conclusion
 from dlt_ops_provider.stages.handoff import Handoff, Manifest, write_package
 from dlt_ops_provider.stages.ownership import own_tables, refuse_taken
+from dlt_ops_provider.stages.personal.protection import Protection
 from dlt_ops_provider.stages.plan import RunPlan, plan_run
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.restore import Restored, restore
@@ -69,9 +71,20 @@ def extract(ctx: SourceContext, run: Run) -> Run:
         replay = _replay(ctx, source, target, restored) if run.is_replay else None
         plan = plan_run(ctx.source, run, source, target, restored.schema)
         _refuse_unsafe_tables(ctx, run, source, target, restored, plan)
-        extraction = Extraction(ctx, run, source, target, restored, plan, declared.plan, replay, folder)
+        protection = Protection(ctx, source, target, restored)
+        if protection.must_wait:
+            return _publish_findings(ctx, run, str(time.time()), list(protection.findings()), restored)
+        extraction = Extraction(ctx, run, source, target, restored, plan, declared.plan, replay, folder, protection)
         extraction.stream()
         return extraction.publish_comparison() if run.compares == "report" else extraction.publish()
+
+
+def _publish_findings(ctx: SourceContext, run: Run, load_id: str, findings: list[Finding], restored: Restored) -> Run:
+    """For a run that has nothing to load."""
+    manifest = Manifest(
+        load_id=load_id, checked_at=datetime.now(UTC), findings=findings, removals=restored.removals.count
+    )
+    return run.replace(load_id=load_id, manifest_digest=Handoff(ctx).publish(run, manifest, None))
 
 
 def _replay(ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> Replay:
@@ -112,7 +125,9 @@ class Extraction:
         checks: Plan,
         replay: Replay | None,
         folder: Path,
+        protection: Protection,
     ) -> None:
+        self._protection, ctx.reader.hashing = protection, protection.hashing
         self._ctx, self._run, self._source, self._target = ctx, run, source, target
         self._restored, self._plan, self._replay = restored, plan, replay
         self._sensitive = Sensitive.of(ctx.project, ctx.source)
@@ -123,7 +138,16 @@ class Extraction:
         self._checkpoints = Checkpoints(
             loading=list(source.selected_resources.values()), is_window=bool(run.window), is_refresh=run.is_refresh
         )
-        self._steps = wire(ctx.project, source, self._checks, self._package, plan.bounds, plan.ranges)
+        self._steps = wire(
+            ctx.project,
+            source,
+            self._checks,
+            self._package,
+            plan.bounds,
+            plan.ranges,
+            protection.hashing,
+            protection.erased,
+        )
         if run.limit:
             ctx.reader.is_full = limit_rows(source, self._steps, run.limit)
         if replay:
@@ -170,8 +194,10 @@ class Extraction:
         closed, concluded, state = self._closed or Closed(), Conclusion(), {}
         if self._closed:
             concluded = ctx.reader.conclude(package, isolation.remaining, closed.loads)
+            self._protection.conclude(package, isolation.remaining)
             state = extracted_state(self._target.pipeline, package.load_id)
         findings = [*concluded.findings, *isolation.findings(self._sensitive), *self._findings()]
+        findings += self._protection.findings()
         findings += emptied_tables(self._target, package.dataset.schema, self._checks, closed.loads)
         isolated = {}
         if self._isolates:
@@ -196,6 +222,7 @@ class Extraction:
             quarantine=self._quarantine_manifest(steps, closed, concluded),
             first_tables=sorted({load.table for load in loads} - own),
             schema_hash=self._restored.schema_hash,
+            removals=self._restored.removals.count,
             covered_loads=len(self._restored.covered),
         )
         if run.dry:
@@ -220,9 +247,7 @@ class Extraction:
     def publish_comparison(self) -> Run:
         """Hand on the findings of a run that only compares."""
         findings = self._ctx.reader.conclude(self._package, self._steps, []).findings
-        manifest = Manifest(load_id=self._package.load_id, checked_at=datetime.now(UTC), findings=findings)
-        digest = Handoff(self._ctx).publish(self._run, manifest, None)
-        return self._run.replace(load_id=manifest.load_id, manifest_digest=digest)
+        return _publish_findings(self._ctx, self._run, self._package.load_id, findings, self._restored)
 
     def _findings(self) -> Iterator[Finding]:
         """Each resource's checks, and the changes that would mend its schema. Of one that stopped, its failures."""

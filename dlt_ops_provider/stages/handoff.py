@@ -46,6 +46,8 @@ class Manifest(BaseModel):
     quarantine: QuarantineManifest = QuarantineManifest()
     covered_loads: int = 0
     """For a replay: how many rows `_dlt_ops_coverage` had when it began."""
+    removals: int = 0
+    """How many times values had been erased, hashed or emptied in place when the extract began."""
     first_tables: list[str] = []
     """Those of `loads` that were not known to be the source's own."""
     schema_hash: str | None = None
@@ -125,6 +127,11 @@ class Handoff:
         """The runs that have a folder."""
         with self._errors("read"):
             return sorted(path.rstrip("/").rpartition("/")[2] for path in self._fs.glob(f"{self._base}/*"))
+
+    def has_package(self, run_id: str) -> bool:
+        with self._errors("read"):
+            self._fs.invalidate_cache()
+            return bool(self._fs.glob(f"{self._base}/{run_id}/*/*"))
 
     def discard_expired(self) -> None:
         """Remove the folders that nothing has been written to for `handoff_retention`."""

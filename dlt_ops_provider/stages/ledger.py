@@ -67,6 +67,9 @@ def _record(ctx: SourceContext, run: Run, manifest: Manifest | None) -> Run:
             if run.verifies:  # a verify that finished has closed the row, which then stays as it is
                 store.ledger.fail(run.run_id, f"the rows landed, but were not verified: {run.failure or DIED}")
             return run.replace(landed=True, newly_rejected=row.landed.newly_rejected)
+        if manifest and manifest.removals != store.actions.count_removals():
+            Handoff(ctx).discard(run.run_id)  # its rows and its samples may have been erased since
+            manifest = manifest.model_copy(update={"findings": []})
         if manifest:
             found = [each for each in manifest.findings if not each.is_applied]
             store.ledger.record_checks(run.run_id, check_rows(found, "gate", manifest.checked_at))

@@ -40,6 +40,7 @@ from dlt_ops_provider.stages.ownership import refuse_taken, unshared
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.stage import refuse_if_overtaken, refuse_if_upgraded, stage
 from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.actions import Action
 from dlt_ops_provider.store.ledger import LoadSummary, RunState
 from dlt_ops_provider.tables.load import BackfillOrReplay, TableLoad, by_resource, by_table, take_off
 from dlt_ops_provider.tables.own import FILES
@@ -100,7 +101,7 @@ def _attempt(ctx: SourceContext, run: Run, load_id: str) -> LoadSummary | None:
         store = Store(adapter, ctx.source)
         with adapter.lock(ctx.name):
             adapter.prefetch(
-                *(store.coverage.read, store.ledger.running, target.state_id),
+                *(store.coverage.read, store.ledger.running, store.actions.count_removals, target.state_id),
                 *(partial(read, run.run_id) for read in (store.ledger.run, store.ledger.checks)),
                 partial(adapter.has_landed, load_id),
                 partial(adapter.schema_hash, ctx.name),
@@ -146,6 +147,12 @@ class Landing:
     def commit(self, store: Store) -> LoadSummary:
         """The caller holds the source's lock, and has seen that no other run has moved the cursor."""
         ctx, run, manifest, adapter, schema = self._ctx, self._run, self._manifest, store.adapter, self._schema
+        if store.actions.count_removals() != manifest.removals:
+            Handoff(ctx).discard(run.run_id)
+            raise StaleRunError(
+                "values have been erased, hashed or emptied since this run read its rows, and it may have them. "
+                "Nothing was loaded; start a new run, or clear this one from preflight."
+            )
         covered = self._covered(store)
         migration = self._migration(adapter)
         unchanged = self._unchanged(adapter, migration)
@@ -282,6 +289,22 @@ class Landing:
             paths = {load.table: load.extract_range.cursor_path for load in manifest.loads}
             store.coverage.record(
                 BackfillOrReplay(table, run.run_id, manifest.load_id, run.window, path) for table, path in paths.items()
+            )
+        if run.is_replay:
+            resources, detail = (
+                ",".join(run.resources) or None,
+                f"{run.replayed:,} row(s)" + (", from a file" if run.repairs else ""),
+            )
+            store.actions.record(
+                [
+                    Action(
+                        action="replay",
+                        actor=self._ctx.host.user(),
+                        resource_name=resources,
+                        detail=detail,
+                        run_id=run.run_id,
+                    )
+                ]
             )
         if not run.window:
             for row in store.ledger.running():

@@ -50,7 +50,7 @@ def preflight(ctx: SourceContext, run: Run) -> Run:
             _close_dead_runs(ctx, store, handoff)
             store.ledger.open(ledger_row(ctx, run))
             if run.accepts:
-                for each in accept(target, store, source.schema.name, run.resources, lambda _: True):
+                for each in accept(ctx, target, store, source.schema.name, run.resources, lambda _: True):
                     log.info("Accepted: %s", Mask(ctx.project, ctx.source).violation(each.check))
             if run.window:
                 _check_window(ctx, run, source, target, store)

@@ -26,6 +26,7 @@ from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.stages.stage import refuse_if_overtaken
 from dlt_ops_provider.stages.upgrade import restore_state
 from dlt_ops_provider.store import Store
+from dlt_ops_provider.store.actions import Removals
 from dlt_ops_provider.store.state import users_state
 from dlt_ops_provider.tables.declared import forget_withdrawn, tables_of
 from dlt_ops_provider.tables.load import BackfillOrReplay
@@ -45,6 +46,7 @@ class Restored:
     """A copy, from before this run changes any of it."""
     recent_counts: dict[str, list[int]] = field(default_factory=dict)
     """By resource, for the checks that compare with them."""
+    removals: Removals = field(default_factory=Removals)
     candidates: Candidates | None = None
     covered: list[BackfillOrReplay] = field(default_factory=list)
     """Both only for a replay."""
@@ -61,7 +63,8 @@ def restore(
         store = Store(target.adapter, ctx.source) if target.adapter else None
         stored = restored.schema = restore_state(target, ctx.source, source.schema.name)
         if store:
-            store.adapter.prefetch(target.state_id, partial(store.ledger.run, run.run_id))
+            store.adapter.prefetch(target.state_id, partial(store.ledger.run, run.run_id), store.actions.removals)
+            restored.removals = store.actions.removals()
         if not run.dry and run.compares != "report":
             refuse_if_overtaken(ctx, target, run)
             if store:

@@ -15,6 +15,7 @@ from dlt_ops_provider.rows.pipe.wiring import require_resources, select
 from dlt_ops_provider.rules import run_checks
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.secrets import source_secrets
+from dlt_ops_provider.stages.personal.protection import require_hashable
 from dlt_ops_provider.stages.record import Run
 from dlt_ops_provider.tables.declared import tables_of
 from dlt_ops_provider.tables.names import plain
@@ -34,6 +35,7 @@ def checked_source(ctx: SourceContext, run: Run) -> tuple[DltSource, Declared]:
         raise ConfigError("\n".join(map(str, unknown)))
     declared = run_checks.enforce_declared(ctx, source)
     declared.apply(source)
+    require_hashable(ctx, source, declared.plan)
     plan = declared.plan
     for _, custom in plan.predicates:
         custom.bind(user_code.resolve(ctx.project.root, custom.predicate))

@@ -23,6 +23,8 @@ class RowState(StrEnum):
     REPLAYED = "replayed"
     SUPERSEDED = "superseded"
     """A later load has brought the row or a newer version of it, or has found that the source no longer has it."""
+    DISCARDED = "discarded"
+    """A person has given it up. It stays so when a run rejects it again."""
 
 
 class Declarations(BaseModel):
@@ -36,6 +38,10 @@ class Declarations(BaseModel):
     """The fields that may be a sensitive one under a new name."""
     secrets: list[str] = []
     """The keys of dlt's settings whose secrets were in it."""
+    hashed: list[str] = []
+    """The paths at which it has digests."""
+    hashed_by: str | None = None
+    """The fingerprint of their key."""
 
 
 class QuarantinedRow(BaseModel):

@@ -94,6 +94,20 @@ class ResourceState(_Record):
     """Under `replace`, which keeps no record of files: whether all that it last read ended their last line."""
 
 
+def forget_boundary(state: MutableMapping[str, Any], resource: str) -> None:
+    """Of a source's state: drop what a resource's cursors know of their last rows. The next load compares instead."""
+    if not (cursors := state.get("resources", {}).get(resource, {}).get("incremental")):
+        return
+    for cursor in cursors.values():
+        cursor["unique_hashes"] = []
+    with ResourceState.edit(state["resources"][resource]) as ours:
+        for each in ours.cursors.values():
+            each.boundary_digests = {}
+    with SourceState.edit(state) as source:
+        for signatures in source.cursors_by_table.values():
+            signatures |= dict.fromkeys([name for name, each in signatures.items() if each and each[0] == resource])
+
+
 def users_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """What a source's own code keeps for all of its resources."""
     return {key: value for key, value in state.items() if key not in ("resources", KEY)}

@@ -32,6 +32,9 @@ class Kind(StrEnum):
     DROPPED = "dropped"
     INCOMPATIBLE = "incompatible"
     """The old values and the new only fit a text column together."""
+    HASHED = "hashed"
+    EXCLUDED = "excluded"
+    """For both, the change's `column` is the path that the config names."""
 
 
 class Change(BaseModel, frozen=True):
@@ -57,6 +60,8 @@ class Change(BaseModel, frozen=True):
             Kind.NULLABLE: "required column is gone, and becomes nullable",
             Kind.DROPPED: "is gone from the source, and its data stays",
             Kind.INCOMPATIBLE: f"incompatible with {was}, which only text would mend",
+            Kind.HASHED: "is to be hashed in the rows that have loaded",
+            Kind.EXCLUDED: "is excluded, and is to be emptied in the rows that have loaded",
         }[self.kind]
 
     @property

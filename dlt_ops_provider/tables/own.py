@@ -10,6 +10,7 @@ FORMATS = "_dlt_ops_formats"
 PENDING = "_dlt_ops_pending_loads"
 COVERAGE = "_dlt_ops_coverage"
 FILES = "_dlt_ops_files"
+ACTIONS = "_dlt_ops_actions"
 REJECTED = "_dlt_rejected"
 
 FILE = "_dlt_file"
@@ -111,6 +112,22 @@ TABLES = {
         recorded_at="timestamp",
         _dlt_load_id="text",
     ),
+    ACTIONS: _table(
+        ACTIONS,
+        partition_by="acted_at",
+        source_section="text",
+        action_id="text",
+        action="text",
+        actor="text",
+        acted_at="timestamp",
+        resource_name="text",
+        run_id="text",
+        detail="text",
+        reason="text",
+        removes_values="bool",
+        key_columns="text",
+        key_digest="text",
+    ),
     REJECTED: _table(
         REJECTED,
         partition_by="rejected_at",
@@ -156,5 +173,5 @@ RETIRED = {
 }
 """Those that only the upgrade from an earlier format reads."""
 KEYS = {RUNS: "run_id", CHECKS: "run_id", FORMATS: "source_section", FILES: "path", REJECTED: "row_key"}
-KEYS |= dict.fromkeys((COVERAGE, PENDING), "load_id")
+KEYS |= dict.fromkeys((COVERAGE, PENDING), "load_id") | {ACTIONS: "action_id"}
 """The column by which a lake's commit replaces a source's rows of each."""

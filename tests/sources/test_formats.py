@@ -108,7 +108,9 @@ def test_a_later_file_is_held_to_the_header(shop, text, refusal):
     assert "swordfish" not in str(failure.value)
 
 
-@pytest.mark.parametrize(("name", "message"), [("pasword", "did you mean 'password'"), ("user.pin", "is nested")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("pasword", "did you mean 'password'"), ("user.pins", "did you mean 'user.pin'")]
+)
 def test_an_excluded_name_that_misses_its_field_is_refused(shop, name, message):
     line = json.dumps({"password": "x", "user": {"pin": 1}})
     with pytest.raises(ConfigError, match=message):

@@ -71,7 +71,7 @@ def detail(
     check: str = "",
     q: str = "",
     row: str = "",
-    state: Literal["", "open", "replayed", "superseded"] = "",
+    state: Literal["", "open", "replayed", "superseded", "discarded"] = "",
     runs_page: PageNumber = 1,
     rows_page: PageNumber = 1,
 ) -> HTMLResponse:

@@ -164,6 +164,10 @@ class Transaction:
         }
         self.add_record("_dlt_loads", row, schema)
 
+    def forget_states(self, pipeline_name: str) -> None:
+        """Delete a pipeline's earlier states. Call `record_load` afterwards, with its new one."""
+        self.adapter.delete("_dlt_pipeline_state", pipeline_name=pipeline_name)
+
     def add_record(self, table: str, row: Mapping[str, Any], schema: Schema) -> None:
         """A row of one of dlt's own tables."""
         if table == "_dlt_pipeline_state":

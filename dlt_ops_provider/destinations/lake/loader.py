@@ -80,6 +80,9 @@ class LakeTransaction(Transaction):
     def insert(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
         SqlDataset.insert(self.adapter, name, rows)
 
+    def forget_states(self, pipeline_name: str) -> None:
+        self._old_states = [each.key for each in self.adapter.dataset.states(pipeline_name)]
+
     def add_record(self, table: str, row: Mapping[str, Any], schema: Schema) -> None:
         """dlt keeps each in a file of its own."""
         dataset = self.adapter.dataset
@@ -89,7 +92,7 @@ class LakeTransaction(Transaction):
             key = dataset.load_key(schema.name, self.load.id)
         else:
             key = dataset.state_key(row["pipeline_name"], self.load.id, schema)
-            self._old_states = dataset.old_states(row["pipeline_name"])
+            self._old_states = self._old_states or dataset.old_states(row["pipeline_name"])
         self._documents[key] = json.dumps(row)
 
     def commit(self) -> None:

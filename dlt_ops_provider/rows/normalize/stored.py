@@ -1,6 +1,6 @@
 """A conformed batch as the checks see it: with the values that will be stored."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -36,6 +36,17 @@ class StoredBatch(Batch):
         arrays |= {name: pa.repeat(value, len(given)) for name, value in added.items()}
         from_rows = {alias for alias, name in columns.items() if name in root.read_from_rows}
         return cls(given, arrays, from_rows, conformed.coerced_values)
+
+    def in_the_clear(self, given: Batch, is_hashed: Callable[[str], object]) -> "StoredBatch":
+        """With the hashed columns as `given` has them."""
+        arrays = {name: array for name, array in self._arrays.items() if not is_hashed(name)}
+        for name in self._arrays.keys() - arrays.keys():
+            if (array := given.array(name)) is not None:
+                arrays[name] = array
+        coerced = [
+            each for each in self._coerced_values if not is_hashed(".".join(p for p in each[0] if isinstance(p, str)))
+        ]
+        return StoredBatch(given, arrays, self._from_rows, coerced)
 
     def __len__(self) -> int:
         return len(self._given)

@@ -1,13 +1,14 @@
 """Validates batches against a resource's Pydantic model, reporting every row that breaks it rather than the first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from dlt.extract.validation import PydanticValidator
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model, field_validator
 from pydantic_core import ErrorDetails
 
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
@@ -68,6 +69,31 @@ class ModelValidator:
             else:
                 result.mismatches[position] = list(map(_mismatch, found))
         return result
+
+    def taking_digests(self, is_hashed: Callable[[str], object]) -> "ModelValidator":
+        """For a replay: the same, but it lets top-level fields that are hashed pass as they are."""
+        fields: dict[str, Any] = {
+            name: (
+                Any,
+                Field(
+                    None,
+                    alias=each.alias,
+                    validation_alias=each.validation_alias,
+                    serialization_alias=each.serialization_alias,
+                ),
+            )
+            for name, each in self._model.model_fields.items()
+            if is_hashed(name)
+        }
+        if not fields:
+            return self
+        as_it_is: Any = field_validator(*fields, mode="plain")(lambda value: value)
+        model = create_model(self._model.__name__, __base__=self._model, __validators__={"digests": as_it_is}, **fields)
+        return copy(self).use(model)
+
+    def use(self, model: type[BaseModel]) -> Self:
+        self._model, self._page = model, TypeAdapter(list[model])  # type: ignore[valid-type]
+        return self
 
     def _dump(self, models: list[BaseModel]) -> list[Row]:
         if self._model.model_dump is BaseModel.model_dump and set(map(type, models)) == {self._model}:

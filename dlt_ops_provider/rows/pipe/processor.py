@@ -24,6 +24,7 @@ from dlt_ops_provider.rows.normalize.renames import possible_renames
 from dlt_ops_provider.rows.normalize.stored import StoredBatch
 from dlt_ops_provider.rows.package.missing import MissingRows
 from dlt_ops_provider.rows.package.package import Package
+from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.read import FileOrigin
 from dlt_ops_provider.rows.quarantine.resource import ResourceQuarantine, Routed
 from dlt_ops_provider.store.quarantine import Declarations
@@ -96,6 +97,7 @@ class BatchProcessor:
         self.passed = self.rejected = self.markers = 0
         self.extract_range = extract_range
         self.quarantine = ResourceQuarantine(resource.name, engine, package, extract_range)
+        self.hashing = Hashing()
         self.has_row_hints = False
         self.origin: FileOrigin | None = None
         """The file that the next rows are from."""
@@ -137,12 +139,13 @@ class BatchProcessor:
             if materialize and not to.table_schema.is_loaded:
                 self._write(_Part(to, "", (), batch, conformed=conform(batch, to)), np.ones(0, bool))
 
-    def process(self, filtered: FilteredBatch) -> Outcome:
+    def process(self, filtered: FilteredBatch, clear: FilteredBatch) -> Outcome:
+        """`clear` is the same rows before they were hashed, which only the checks see."""
         mismatches = dict(filtered.mismatches)
         parts = list(self._parts(filtered, mismatches)) if self.loads else []
         markers = {part.positions[at] for part in parts for at in _delete_markers(part)}
         while True:
-            verdict = self._examine(filtered, parts, mismatches, markers)
+            verdict = self._examine(filtered, clear, parts, mismatches, markers)
             # A row that will be rejected must not give a new column its type.
             if not sum(_ignore_for_types(part, verdict.rejected) for part in parts):
                 break
@@ -177,6 +180,8 @@ class BatchProcessor:
         name = table_name_for(self.resource, sample, meta)
         if (name, columnar) not in self._target_table:
             dataset, hints = self.package.dataset, json.typed_loads(self._stored_hints) if self._stored_hints else None
+            if self.hashing:
+                hints = self.hashing.as_text(hints or self.resource.compute_table_schema(sample, meta))
             to = declare(dataset, self.resource, model_of(self.resource), sample, meta, hints, columnar=columnar)
             self._target_table[name, columnar] = self.tables[to.table_schema.name] = to
         return self._target_table[name, columnar]
@@ -212,7 +217,12 @@ class BatchProcessor:
             yield _Part(to, name, positions, typed.take(positions))
 
     def _examine(
-        self, filtered: FilteredBatch, parts: list[_Part], earlier: MismatchesByRow, markers: set[int]
+        self,
+        filtered: FilteredBatch,
+        clear: FilteredBatch,
+        parts: list[_Part],
+        earlier: MismatchesByRow,
+        markers: set[int],
     ) -> Verdict:
         mismatches, exempt = {at: list(found) for at, found in earlier.items()}, set(markers)
         no_rows = {at for at, found in earlier.items() if found[0].cause == Cause.UNREADABLE}
@@ -237,7 +247,14 @@ class BatchProcessor:
                 exempt.add(part.positions[at])
                 mismatches.pop(part.positions[at], None)
         mismatches = {at: found for at, found in mismatches.items() if found} | {at: earlier[at] for at in no_rows}
-        return self.engine.examine(filtered.given, self._stored(filtered.typed, parts), mismatches, exempt | no_rows)
+        stored, unhashed = self._stored(filtered.typed, parts), None
+        if self.hashing:
+            unhashed = (
+                stored.in_the_clear(clear.typed, self.hashing.touches)
+                if isinstance(stored, StoredBatch)
+                else clear.typed
+            )
+        return self.engine.examine(clear.given, stored, mismatches, exempt | no_rows, unhashed)
 
     def _stored(self, typed: Batch, parts: list[_Part]) -> Batch:
         if not self.loads:
@@ -255,7 +272,7 @@ class BatchProcessor:
         hints, arrays = self.resource.columns, {}
         if self.engine.assertions and isinstance(hints, dict):
             for name, hint in hints.items():
-                if hint.get("data_type") not in (None, "json") and typed.has(name):
+                if hint.get("data_type") not in (None, "json") and typed.has(name) and not self.hashing.covering(name):
                     array = stored_column(typed, name, ColumnType(hint, self.package.dataset.storage, declared=True))
                     if array.null_count == typed.values(name).count(None):
                         arrays[name] = array
@@ -297,9 +314,11 @@ class BatchProcessor:
         if sensitive and filtered.typed is not filtered.given:  # a model may have dropped a renamed field
             dropped = filtered.given.rows[at].keys() - filtered.typed.rows[at].keys()
             sensitive = sensitive.with_renames(map(str, dropped))
-        if not (hints or self._aliases or sensitive.renames):
+        if not (hints or self._aliases or sensitive.renames or self.hashing):
             return None
         declarations = Declarations(aliases=self._aliases, table=hints, renames=sensitive.renames)
+        if self.hashing:
+            declarations.hashed, declarations.hashed_by = sorted(self.hashing.paths), self.hashing.key.fingerprint
         return declarations.model_dump_json(exclude_defaults=True)
 
 

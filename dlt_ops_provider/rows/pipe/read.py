@@ -72,6 +72,11 @@ def without_place(row: Row) -> Row:
     return {LINE_TEXT: row[LINE_TEXT]}
 
 
+def without_text(row: Row) -> Row:
+    """Nothing tells which cells of a bad line are hashed or excluded, or whose they are. Any other row is as it is."""
+    return {**row, LINE_TEXT: None} if _PROBLEM in row else row
+
+
 def unreadable(rows: Collection[Row]) -> MismatchesByRow:
     """The mismatches of those rows that stand for a bad line."""
     return {

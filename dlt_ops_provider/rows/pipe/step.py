@@ -1,7 +1,7 @@
-"""The way of one resource's rows: model → cursor → conform → checks → write."""
+"""The way of one resource's rows: model → cursor → hash → conform → checks → write."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from dlt.dataset.relation import Relation
 from dlt.extract import Incremental
 from dlt.extract.extractors import ImportFileMeta, MaterializedEmptyList
 from dlt.extract.hints import HintsMeta
+from pydantic import BaseModel
 
 from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
 from dlt_ops_provider.dlt_bridge.incremental import before_last_value, start_of
@@ -20,10 +21,11 @@ from dlt_ops_provider.rows.cursor.filter import Bounds, Cursor
 from dlt_ops_provider.rows.normalize.table_schema import LimitError
 from dlt_ops_provider.rows.normalize.unnest import DEEPEST
 from dlt_ops_provider.rows.package.missing import MissingRows
+from dlt_ops_provider.rows.personal.erased import KeyFilter
 from dlt_ops_provider.rows.pipe.items import as_table, deepest_field, detached, form_of_item
 from dlt_ops_provider.rows.pipe.model import ModelValidator, Validated
 from dlt_ops_provider.rows.pipe.processor import BatchProcessor, FilteredBatch, Outcome
-from dlt_ops_provider.rows.pipe.read import BadLines, Read, unreadable
+from dlt_ops_provider.rows.pipe.read import BadLines, Read, unreadable, without_text
 from dlt_ops_provider.store.row_json import TABLES, Form
 from dlt_ops_provider.store.state import ResourceState
 
@@ -53,12 +55,14 @@ class RowStep:
         may_discard: bool,
     ) -> None:
         self.processor, self.resource, self.validator, self.bounds = processor, processor.resource, validator, bounds
+        self.hashing = processor.hashing
+        self.erased: KeyFilter | None = None
         self.cursor: Cursor | None = None
         self.watchers: list[MissingRows] = []
         """Those of the resources that this one feeds, which lack whatever it leaves out."""
         self.on_envelope: Callable[[RowStep, Any], Any] = lambda step, envelope: envelope
         self.extracted = self.discarded = 0
-        """Rows that have passed the cursor, and those of them that a contract discards."""
+        """Rows that have passed the cursor, and those of them that a contract discards or that are erased."""
         self.repaired = 0
         """Rows that load because a comparison has found them to differ."""
         self.room: int | None = None
@@ -67,7 +71,7 @@ class RowStep:
         """Whether it has failed by itself, or with a resource that it is tied to."""
         self.feeds, self._lock = feeds, processor.package.lock
         # Nothing may be derived from a row that is rejected. Any other failure ends the run, and all that was derived.
-        self._may_wait = not (feeds and (processor.engine.quarantines or may_discard))
+        self._may_wait = not (feeds and (processor.engine.quarantines or may_discard or self.hashing))
         self._waiting = _Waiting()
         self._state: dict[str, Any] = {}
 
@@ -113,7 +117,13 @@ class RowStep:
         return self.cursor
 
     def validate(self, given: Batch) -> Validated:
-        return self.validator.validate(given) if self.validator else Validated(given)
+        validated = self.validator.validate(given) if self.validator else Validated(given)
+        if self.erased:
+            validated.discarded |= self.erased.find(validated.batch)
+        return validated
+
+    def as_quarantined(self, given: Batch) -> Batch:
+        return self.hashing.hashed(given, self.validate(given).batch) if self.hashing else given
 
     def cursor_side(self, given: Batch, typed: Batch) -> Batch:
         """The rows that the cursor reads its values from."""
@@ -122,9 +132,10 @@ class RowStep:
         )
         return given if is_given else typed
 
-    def pass_on(self, filtered: FilteredBatch) -> tuple[list[Any], Outcome]:
-        """Check and write rows. Returns the items for the transformers too."""
-        outcome = self.processor.process(filtered)
+    def pass_on(self, clear: FilteredBatch) -> tuple[list[Any], Outcome]:
+        """Hash, check and write rows. Returns the items for the transformers too."""
+        filtered = self._hashed(clear)
+        outcome = self.processor.process(filtered, clear)
         left_out = {*outcome.rejections, *outcome.discarded}
         passed = filtered.typed.without(left_out)
         self.discarded += len(outcome.discarded)
@@ -144,13 +155,15 @@ class RowStep:
             return [passed.item], outcome
         if filtered.form in TABLES and self.feeds:
             return [as_table(outcome.stored.without(left_out), filtered.form)], outcome
+        if self.hashing and self.feeds and isinstance(clear.typed.items[0], BaseModel):
+            return list(map(self.hashing.hashed_model, clear.typed.without(left_out).items)), outcome
         return list(passed.items), outcome
 
     def passed_by_cursor(self, given: Batch) -> set[int]:
         """The positions of the rows that should have loaded by now, and that the cursor will not bring again."""
         assert self.cursor
         typed = self.validate(given).batch
-        return self.cursor.has_passed(self.cursor_side(given, typed), typed)
+        return self.cursor.has_passed(self.cursor_side(given, typed), self.hashing.lazily(typed))
 
     def repair(self, given: Batch) -> Batch:
         """Check and write rows that the cursor has passed. Returns those that will load."""
@@ -161,7 +174,7 @@ class RowStep:
         outcome = self.pass_on(filtered)[1]
         passed = filtered.given.without({*outcome.rejections, *outcome.discarded})
         self.repaired += len(passed)
-        return passed
+        return self.as_quarantined(passed)
 
     def flush(self) -> None:
         """Check the rows that are waiting."""
@@ -188,6 +201,13 @@ class RowStep:
         if self.cursor:
             self.cursor.save(is_whole=is_whole)
 
+    def _hashed(self, clear: FilteredBatch) -> FilteredBatch:
+        if not self.hashing:
+            return clear
+        typed = self.hashing.hashed(clear.typed)
+        given = typed if clear.given is clear.typed else self.hashing.hashed(clear.given, clear.typed)
+        return replace(clear, given=given, typed=typed)
+
     def _take_hints(self, meta: Any) -> Any:
         if isinstance(meta, ImportFileMeta):
             raise self._unseen()
@@ -213,7 +233,9 @@ class RowStep:
         for whole in batches:
             if not len(whole):
                 self.processor.take_empty(
-                    whole, meta, materialize=form in TABLES or isinstance(item, MaterializedEmptyList)
+                    self.hashing.hashed(whole),
+                    meta,
+                    materialize=form in TABLES or isinstance(item, MaterializedEmptyList),
                 )
             elif len(whole) <= _MOST_AT_ONCE or (isinstance(whole, TableBatch) and not self.validator):
                 onward += self._take(whole, meta, form, cursor)
@@ -232,6 +254,8 @@ class RowStep:
         if isinstance(given, BadLines):
             self.flush()
             self.extracted += len(given)
+            if self.hashing or self.erased:
+                given = BadLines(list(map(without_text, given.rows)))
             return self.pass_on(FilteredBatch(given, given, unreadable(given.rows), [meta] * len(given), form))[0]
         validated = self.validate(given)
         filtered = FilteredBatch(given, validated.batch, validated.mismatches, [meta] * len(given), form)
@@ -254,14 +278,14 @@ class RowStep:
 
     def _old_rows(self, filtered: FilteredBatch, cursor: Cursor) -> set[int]:
         """The positions of the rows that have loaded already, as they are or as a replay has repaired them."""
-        processor = self.processor
-        old = cursor.sift(self.cursor_side(filtered.given, filtered.typed), filtered.typed, filtered.mismatches)
+        processor, rows = self.processor, self.hashing.lazily(filtered.typed)
+        old = cursor.sift(self.cursor_side(filtered.given, filtered.typed), rows, filtered.mismatches)
         if processor.extract_range.behind_replay and not processor.mode.needs_whole:
-            known = processor.quarantine.find(filtered.given, processor.mode)
+            known = processor.quarantine.find(self._hashed(filtered).given, processor.mode)
             old |= {at for at, rows in known.items() if all(row.is_repaired for row in rows)}
         if old:
             for missing in (processor.missing, *self.watchers):
-                missing.add_old(filtered.typed, old)
+                missing.add_old(rows, old)
         return old
 
     def _wait(self, filtered: FilteredBatch) -> None:

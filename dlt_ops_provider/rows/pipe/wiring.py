@@ -19,6 +19,8 @@ from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.rows.cursor.filter import Bounds
 from dlt_ops_provider.rows.normalize.declare import aliases_of
 from dlt_ops_provider.rows.package.package import Package
+from dlt_ops_provider.rows.personal.erased import KeyFilter
+from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.items import detached
 from dlt_ops_provider.rows.pipe.model import ModelValidator
 from dlt_ops_provider.rows.pipe.processor import BatchProcessor
@@ -72,6 +74,8 @@ def wire(
     package: Package,
     bounds: Mapping[str, Bounds],
     ranges: Mapping[str, ExtractRange],
+    hashing: Mapping[str, Hashing],
+    erased: Mapping[str, KeyFilter],
 ) -> dict[RowStep, RowHook]:
     """A step for each selected resource. One that only feeds others has one if it has checks, a model or a cursor."""
     config = package.source
@@ -85,16 +89,19 @@ def wire(
         name, assertions = resource.name, plan.resources.get(resource.name, [])
         loads = source.selected_resources.get(name) is resource
         is_replay = ranges[name].is_replay
-        if not (loads or assertions or model_of(resource) or cursor_of(resource) or is_replay):
+        is_personal = hashing[name] or name in erased
+        if not (loads or assertions or model_of(resource) or cursor_of(resource) or is_replay or is_personal):
             continue
         _apply_contract(config, source, resource, may_drop=may_drop)
         engine = Engine(name, assertions, sensitive.with_aliases(aliases_of(model_of(resource), set())))
         processor = BatchProcessor(resource, engine, package, ranges[name], loads=loads)
+        processor.hashing = hashing[name]
         may_discard = "discard_row" in f"{resource.schema_contract} {source.schema_contract}"
         own = resource.validator
         validator = ModelValidator(own, may_drop=may_drop) if isinstance(own, PydanticValidator) else None
         own_bounds = bounds.get(name) or Bounds(Clock(config.zone))
         step = RowStep(processor, validator, own_bounds, feeds=name in parents, may_discard=may_discard)
+        step.erased = erased.get(name)
         steps[step] = RowHook(resource, step, feeds=name in parents, envelopes=is_replay)
     for step in steps:
         fed = [other for other in steps if other.processor.loads and step.resource.name in _above(other.resource)]

@@ -14,6 +14,7 @@ import dlt
 from dlt_ops_provider.checks.batch import Row
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.identity import Version
+from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.store.quarantine import QuarantinedRow, QuarantineTable, RowState, Selection
 from dlt_ops_provider.store.row_json import decode_row
 from dlt_ops_provider.store.row_secrets import has_new_mask, has_placeholder, restore, unmask
@@ -34,6 +35,15 @@ class Candidate:
     @property
     def is_repaired(self) -> bool:
         return self.original is not None
+
+    @property
+    def digests(self) -> frozenset[str]:
+        """The paths at which it has a digest, and no clear value from a repair."""
+        if not (known := self.stored.declarations).hashed:
+            return frozenset()
+        fields = Fields(known.hashed, known.aliases)
+        stored = fields.found_in(self.original or self.row)
+        return frozenset(path for path, value in fields.found_in(self.row) if (path, value) in stored)
 
     @property
     def version(self) -> Version:

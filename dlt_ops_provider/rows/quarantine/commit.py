@@ -17,6 +17,8 @@ from dlt_ops_provider.destinations.files import read_batches
 from dlt_ops_provider.destinations.sql import (
     Node,
     aliased,
+    all_of,
+    any_of,
     coalesce,
     count_rows,
     exists,
@@ -121,7 +123,7 @@ class QuarantineCommit:
         self.table.adapter.update(REJECTED, {"state": RowState.SUPERSEDED, **closing}, is_open, *conditions)
 
     def _reject(self, table: Any, files: Sequence[Path]) -> int:
-        """Store each row once: one that is there is open again, and has been seen once more.
+        """Store each row once: one that is there is open again and has been seen once more, unless it is discarded.
 
         `table` is the package's schema of it. Returns how many of the rows were not open before.
         """
@@ -135,10 +137,11 @@ class QuarantineCommit:
         kept = set(map(adapter.client.schema.naming.normalize_path, _OF_THE_FIRST_TIME))
         assignments = [(sql.column(name), sql.column(name, "s")) for name in table["columns"] if name not in kept]
         assignments.append((sql.own("times_rejected"), coalesce(sql.own("times_rejected", "t"), sql.value(1)) + 1))
-        adapter.write(update(stored, assignments, is_same, staged))
+        is_discarded = coalesce(sql.own("state", "t"), sql.value("")).eq(sql.value(RowState.DISCARDED))
+        adapter.write(update(stored, assignments, all_of(is_same, not_(is_discarded)), staged))
         new = select((sql.column(name, "s") for name in table["columns"]), staged, not_(exists(stored, is_same)))
         adapter.write(insert(sql.own_table(REJECTED), map(sql.column, table["columns"]), new))
-        was_open = exists(stored, is_same, is_null(sql.own("replayed_at", "t")))
+        was_open = exists(stored, is_same, any_of(is_null(sql.own("replayed_at", "t")), is_discarded))
         return int(adapter.run(select([count_rows()], staged, not_(was_open)))[0][0])
 
     def _update(self, rows: Any, **constants: object) -> None:

@@ -62,7 +62,7 @@ class QuarantineIndex:
 
     @cached_property
     def resources(self) -> set[str]:
-        """Those that have open or repaired rows."""
+        """Those that have open, discarded or repaired rows."""
         adapter = self._target.adapter
         if not adapter or self._target.is_absent:
             return set()
@@ -70,7 +70,7 @@ class QuarantineIndex:
             if "row_probe" not in adapter.own_columns(REJECTED):
                 return set()
             table = QuarantineTable(adapter, self._source)
-            is_wanted = any_of(is_null(table.column("replayed_at")), table.column("is_repaired"))
+            is_wanted = any_of(is_null(table.column("replayed_at")), table.column("is_repaired"), _is_discarded(table))
             return {name for (name,) in table.distinct(Selection(), "resource_name", where=is_wanted)}
 
     def keys_from(self, resource: str, file: str) -> set[str]:
@@ -94,7 +94,7 @@ class QuarantineIndex:
             return ResourceIndex(self._source, resource, ())
         sql, table = adapter.sql, QuarantineTable(adapter, self._source)
         with self._target.connected():
-            is_open = table.where(Selection(state=RowState.OPEN))
+            is_open = any_of(table.where(Selection(state=RowState.OPEN)), _is_discarded(table))
             if found_by:
                 has_other_key = sql.own("identified_by").neq(sql.value(found_by.columns))
                 is_open = all_of(is_open, any_of(is_null(sql.own("row_id")), has_other_key, table.failed("unique")))
@@ -104,6 +104,10 @@ class QuarantineIndex:
                 any_of(is_open, sql.own("is_repaired")),
             )
             return ResourceIndex(self._source, resource, table.values(Selection(resource), columns, *conditions))
+
+
+def _is_discarded(table: QuarantineTable) -> Any:
+    return table.column("state").eq(table.adapter.sql.value(RowState.DISCARDED))
 
 
 def _probed(given: Batch, names: tuple[str, ...], probes: set[tuple[Any, ...]]) -> Iterator[int]:

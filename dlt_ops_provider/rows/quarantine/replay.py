@@ -15,7 +15,8 @@ from dlt.extract.items import DataItemWithMeta, TableNameMeta
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
 from dlt_ops_provider.checks.plan import Assertion, Plan
 from dlt_ops_provider.checks.policy import Policy
-from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, SchemaCheck
+from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, RowCheck, SchemaCheck
+from dlt_ops_provider.checks.violations import from_json
 from dlt_ops_provider.destinations.sql import select
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.pipes import Envelope, Tag, replace_data
@@ -23,6 +24,7 @@ from dlt_ops_provider.dlt_bridge.resources import parent_chain
 from dlt_ops_provider.rows.identity import Identity, Version, comparable
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.write import TableWriter
+from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.rows.pipe.processor import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
@@ -33,6 +35,7 @@ from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.quarantine import QuarantineTable, RowState
 from dlt_ops_provider.store.row_json import TABLES, form_of
 from dlt_ops_provider.tables.load import BackfillOrReplay, TableLoad
+from dlt_ops_provider.tables.values import Cause
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 _PAGE = 1000
@@ -139,7 +142,14 @@ class Replay:
     def _pages(self, resources: Sequence[str]) -> Iterator[DataItemWithMeta]:
         def kind(each: Candidate) -> object:
             stored = each.stored
-            return stored.load_id, stored.table_name, stored.declared, stored.row_file, form_of(stored.row_types)
+            return (
+                stored.load_id,
+                stored.table_name,
+                stored.declared,
+                stored.row_file,
+                form_of(stored.row_types),
+                each.digests,
+            )
 
         for name in resources:
             for _, rows in groupby(self._loadable(name), kind):
@@ -160,6 +170,22 @@ class Replay:
         if step.feeds and not step.processor.loads and not has_form:
             self._leave_open("0.1.0 did not record in which form its transformers take it", page.candidates)
             return None
+        known, hashing = page.candidates[0].stored.declarations, step.hashing
+        is_hashed_alike = known.hashed_by == hashing.key.fingerprint and hashing.paths.keys() >= {*known.hashed}
+        if known.hashed and not is_hashed_alike:
+            self._leave_open("it was hashed under another hash_key, or other hash_columns", page.candidates)
+            return None
+        for each in page.candidates:
+            hashing.key.recall(known, each.original or each.row)
+        digests, validator = Fields(page.candidates[0].digests, known.aliases), step.validator
+        step.processor.engine.lacks_clear_values = digests.covering
+        step.validator = validator and validator.taking_digests(digests.covering)
+        try:
+            return self._replay(step, page, has_form=has_form)
+        finally:
+            step.processor.engine.lacks_clear_values, step.validator = Fields().covering, validator
+
+    def _replay(self, step: RowStep, page: _Page, *, has_form: bool) -> Any:
         candidates, filtered = self._filter(step, page.candidates)
         if not candidates:
             return None
@@ -198,9 +224,13 @@ class Replay:
             )
         filtered.mismatches |= unreadable(given.rows)
         left_out: dict[int, str | None] = dict.fromkeys(validated.discarded, "its contract would discard it")
+        if step.erased:
+            left_out |= dict.fromkeys(step.erased.find(filtered.typed), "its key has been erased")
+        left_out |= _failing_as_digests(step, page)
         if table_schema := _table_of(step, filtered):
-            left_out = dict(self._duplicates(step, table_schema, page, filtered.typed)) | left_out
-            left_out |= self._outdated(step, table_schema, page, filtered.typed)
+            rows = step.hashing.hashed(filtered.typed)
+            left_out = dict(self._duplicates(step, table_schema, page, rows)) | left_out
+            left_out |= self._outdated(step, table_schema, page, rows)
         for at, reason in left_out.items():
             if reason:
                 self._leave_open(reason, [page[at]])
@@ -289,6 +319,23 @@ class Replay:
             return max(
                 (each for (each,) in adapter.run(query.distinct()) if each not in (None, *self._replays)), default=""
             )
+
+
+def _failing_as_digests(step: RowStep, page: Sequence[Candidate]) -> Iterator[tuple[int, str]]:
+    """A check cannot judge a digest, so what it found of the clear value stands for as long as it is declared."""
+    engine = step.processor.engine
+    declared = {
+        each.name
+        for each in engine.assertions
+        if each.policy == _QUARANTINE
+        and isinstance(each.check, RowCheck)
+        and any(map(engine.lacks_clear_values, each.check.columns))
+    }
+    for at, each in enumerate(page):
+        for violation in from_json(each.stored.violations or "[]"):
+            is_declared = violation.check in declared or (violation.cause == Cause.MODEL and step.validator)
+            if is_declared and any(map(engine.lacks_clear_values, violation.columns)):
+                yield at, f"it failed {violation.check} on a hashed column; repair it with the clear value"
 
 
 def _table_of(step: RowStep, filtered: FilteredBatch) -> TableSchema | None:

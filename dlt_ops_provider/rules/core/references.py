@@ -49,7 +49,11 @@ def secret_fills_argument(context: ValidationContext) -> Iterator[RuleFinding]:
         for request in source_secrets(context.sources[name]):
             key, known = request.key.removeprefix(f"sources.{name}."), outcome.arguments
             head, is_nested = key.partition(".")[0], "." in key
-            if head in known or (is_nested and not outcome.facts) or any(mentions(tree, head) for tree in trees):
+            if (
+                head in (*known, "hash_key")
+                or (is_nested and not outcome.facts)
+                or any(mentions(tree, head) for tree in trees)
+            ):
                 continue
             is_listed = key in settings.secrets
             yield RuleFinding(

@@ -104,9 +104,19 @@ class DatabaseReader(Reader):
                     f"give one a table_name under [sources.{self.config.name}.dlt_ops.resources]"
                 )
         if (every := self.config.settings.resources.get(EVERY)) and self._tables:
-            self._require_columns('"*"', every.exclude_columns, set().union(*self._excluded.values()))
+            known = {
+                name
+                for each in (*self._excluded.values(), *(t.c.keys() for t in self._tables.values()))
+                for name in each
+            }
+            self._require_columns('"*".exclude_columns', every.exclude_columns, known)
+            self._require_columns('"*".hash_columns', every.hash_columns, known)
         for name, table in self._tables.items():
             resource, at = source.resources[name], f"sources.{self.config.name}.dlt_ops.resources.{name}"
+            if not self._reads_rows and any(map(self.exclusions[name].enter, table.c.keys())):
+                resource.add_map(self.exclusions[name].without)
+            if named := self.config.settings.resources.get(name):
+                self._require_columns(f"{name}.hash_columns", named.hash_columns, table.c.keys())
             cursor = cursor_of(resource)
             for column in (*key_of(resource), *([cursor_column(cursor.cursor_path) or ""] if cursor else [])):
                 if column in self._excluded[name]:
@@ -209,7 +219,8 @@ class DatabaseReader(Reader):
         return self._excluded[table]
 
     def _source_table(self, name: str) -> SourceTable:
-        return SourceTable(self._snapshot, self._tables[name], self._where(name), name not in self._in_own_zone)
+        in_utc = name not in self._in_own_zone
+        return SourceTable(self._snapshot, self._tables[name], self._where(name), in_utc, self.exclusions[name])
 
     def _where(self, table: str) -> Any:
         """It may end in a comment."""
@@ -234,7 +245,7 @@ class DatabaseReader(Reader):
         """An excluded column is never selected."""
         entries = self.config.settings.resources
         named, every = (entries[key].exclude_columns if key in entries else [] for key in (table.name, EVERY))
-        self._require_columns(table.name, named, table.c.keys())
+        self._require_columns(f"{table.name}.exclude_columns", named, table.c.keys())
         unwanted = plain_set([*named, *every])
         self._excluded[table.name] = {name for name in table.c.keys() if unwanted and plain(name) in unwanted}  # noqa: SIM118
         default_table_adapter(table, None, list(self._excluded[table.name]))
@@ -267,10 +278,12 @@ class DatabaseReader(Reader):
                     hint.pop(key, None)
 
     def _require_columns(self, entry: str, wanted: Sequence[str], known: Collection[str]) -> None:
-        if unknown := [name for name in wanted if plain(name) not in plain_set(known)]:
+        """A name may lead into a column's JSON."""
+        heads = tuple(f"{name}__" for name in plain_set(known))
+        if unknown := [name for name in wanted if not f"{plain(name)}__".startswith(heads)]:
             name = unknown[0]
             raise ConfigError(
-                f"sources.{self.config.name}.dlt_ops.resources.{entry}.exclude_columns: there is no column {name!r}; "
+                f"sources.{self.config.name}.dlt_ops.resources.{entry}: there is no column {name!r}; "
                 + suggest(name, [*known, *(c for table in self._tables.values() for c in table.c.keys())])  # noqa: SIM118
             )
 

@@ -112,6 +112,7 @@ class FolderReader(Reader):
         loaded, table = destination.loaded(source).get(name), self._format.table
         table.stored = loaded["columns"] if loaded else {}
         table.hinted = {plain(key): each for key, each in self._resource.compute_table_schema()["columns"].items()}
+        table.hinted |= {plain(each): {"data_type": "text"} for each in self.hints[name].hash_columns}
         table.checked = compared_with_numbers(self.config, name)
         table.excluded = self.exclusions[name]
         table.named = plain_set([*self.hints[name].exclude_columns, *self.config.settings.sensitive_columns])
@@ -234,7 +235,8 @@ class FolderReader(Reader):
             return
         try:
             for batch in self._format.read(file, self._member_glob):
-                yield Read(self._partitions.add_to(batch, file.path), self._format.form, origin)
+                rows = self._partitions.add_to(batch, file.path)
+                yield Read(self.exclusions[self.config.name].trimmed(rows), self._format.form, origin)
         except _DAMAGED as error:
             raise SourceError(f"cannot read {file.path}: it is cut off or damaged ({error})") from error
         except (ValueError, Warning, OSError, LookupError, TypeError, RecursionError) as error:
@@ -251,7 +253,7 @@ class FolderReader(Reader):
             return None
         known = {each.name: each.rank for each in self._memory.records.values()}
         ranks = {name: known.get(name, 0) for name in self._rewritten}
-        return DroppedKeys(self._destination.target, self._loaded, mode.key, ranks)
+        return DroppedKeys(self._destination.target, self._loaded, mode.key, ranks, self.hashing[self.config.name])
 
     def _rows_of_others(self, items: list[Any], dropped: DroppedKeys) -> Iterator[Read]:
         """For each dropped key, its rows in the latest other file that has it."""

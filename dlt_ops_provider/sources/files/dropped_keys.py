@@ -11,6 +11,7 @@ from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.destinations.sql import select
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.rows.identity import fetched_column, stored_column, types_of
+from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.read import BadLines
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.own import FILE
@@ -19,11 +20,13 @@ from dlt_ops_provider.tables.own import FILE
 class DroppedKeys:
     """It starts with the keys of all rows that a table has from some files, and forgets each that is read again."""
 
-    def __init__(self, target: Target, table: TTableSchema, key: Sequence[str], ranks: Mapping[str, int]) -> None:
+    def __init__(
+        self, target: Target, table: TTableSchema, key: Sequence[str], ranks: Mapping[str, int], hashing: Hashing
+    ) -> None:
         """`ranks` are those of the files, by their names."""
         assert target.adapter
         self._key, self._types = key, partial(types_of, table["columns"], target.storage)
-        sql = target.adapter.sql
+        self._hashing, sql = hashing, target.adapter.sql
         query = select(
             [*(sql.column(name, "t") for name in key), sql.own(FILE, "t")],
             sql.table(table["name"] or "", "t"),
@@ -49,4 +52,5 @@ class DroppedKeys:
     def keys_of(self, batch: Batch) -> list[Any]:
         if isinstance(batch, BadLines) or not len(batch):
             return []
+        batch = self._hashing.hashed(batch)
         return list(key_text([stored_column(batch, name, self._types(name)) for name in self._key]).to_pylist())

@@ -407,9 +407,11 @@ class Tables:
         same_key = [each for each in package.passed if each.version.id == row.version.id]
         if setup.merges and any(setup.age(each) > setup.age(row) for each in same_key):
             return True
+        if package.kind != "replay" and row.run != package.run and row.version in package.versions:
+            return True
         if package.kind == "replay" or row.run >= package.run:
             return False
-        if row.version in package.versions or package.kind == "refresh" or setup.mode == "replace":
+        if package.kind == "refresh" or setup.mode == "replace":
             return True
         if setup.mode == "scd2":
             return package.is_whole and any(each.version != STOCK for each in read)

@@ -41,7 +41,8 @@ class Comparer:
         """Of the whole table. The rows that it finds missing have only their key and their cursor."""
         layout = self.layout
         keys = replace(layout, types={name: layout.types[name] for name in layout.key}, identity=layout.key)
-        names = list(dict.fromkeys([*layout.key, layout.cursor or layout.key[0]]))
+        erased_by = filter(layout.erased.fields.covering, self.source.names) if layout.erased else ()
+        names = list(dict.fromkeys([*layout.key, layout.cursor or layout.key[0], *erased_by]))
         return self._compare(replace(keys, cursor=None, merges=True), names, [KeyRange()], lambda batch: Excused())[0]
 
     def parts(self, within: KeyRange, start: Any, newest: int) -> list[Diff]:
@@ -71,9 +72,10 @@ class Comparer:
                 low = [after[name] if self.source.data_type(name) == "text" else int(after[name]) for name in columns]
                 rest = KeyRange(columns, low)
         query = self.source.select(columns, rest.condition(self.source)).order_by(*map(self.source.ordered, columns))
-        for batch in list(self.source.read(query.offset(rows - 1).limit(2))):
-            last, *following = zip(*(self.layout.stored(n, batch[n]).array.to_pylist() for n in columns), strict=True)
-            if following and None not in last:
+        for batch in list(self.source.read(query.offset(rows - 1).limit(2 + len(self.layout.erased or ())))):
+            kept = self.layout.without_erased(ColumnBatch(batch)).columns  # the range's end is stored
+            keys = list(zip(*(self.layout.stored(n, kept[n]).array.to_pylist() for n in columns), strict=True))
+            if len(keys) > 1 and None not in (last := keys[0]):
                 return rest._replace(high=[int(each) if isinstance(each, Decimal) else each for each in last])
         return rest
 
@@ -83,7 +85,7 @@ class Comparer:
 
     def _has_one_order(self, name: str) -> bool:
         data_type = self.source.data_type(name)
-        if data_type != self.copy.data_type(name):
+        if data_type != self.copy.data_type(name) or self.layout.hashing.covering(name):
             return False
         if data_type == "text":
             return self.source.orders_text() and self.copy.orders_text()
@@ -122,7 +124,8 @@ class Comparer:
         """Where both engines can sum their rows, only those of the buckets that differ are read."""
         source, copy, names = self.source, self.copy, list(layout.types)
         diffs = [Diff(layout, self.stack) for _ in parts]
-        if not (source.dialect in DIALECTS and copy.dialect in DIALECTS and all(map(copy.data_type, names))):
+        can_sum = {source.dialect, copy.dialect} <= set(DIALECTS) and all(map(copy.data_type, names))
+        if not can_sum or any(map(layout.hashing.covering, names)):
             for part, diff in zip(parts, diffs, strict=True):
                 rows = source.read(source.select(read, part.condition(source)))
                 diff.match(rows, copy.read(names, part.condition(copy)), excuse)

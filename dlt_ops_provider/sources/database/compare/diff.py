@@ -12,8 +12,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from dlt_ops_provider.project.scratch import scratch
+from dlt_ops_provider.rows.personal.erased import KeyFilter
+from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database.snapshot import Columns
 from dlt_ops_provider.tables.types import ColumnType, Converted
@@ -66,6 +69,11 @@ class Layout:
     merges: bool
     keeps_json: bool
     """If not, the copy gives the fractions in JSON as floats, and JSON's null as SQL's."""
+    hashing: Hashing
+    erased: KeyFilter | None
+
+    def without_erased(self, rows: ColumnBatch) -> ColumnBatch:
+        return rows.without(self.erased.find(rows)) if self.erased else rows  # type: ignore[return-value]
 
     def stored(self, name: str, values: Any) -> Converted:
         """As the table stores them."""
@@ -130,7 +138,8 @@ class Diff:
             for _, group in groupby(numbers, lambda number: number >> 32):
                 wanted = list(group)
                 spool.seek(self._offsets[wanted[0] >> 32])
-                yield ColumnBatch(pickle.load(spool)).take([number & 0xFFFFFFFF for number in wanted])  # type: ignore[misc]
+                columns = pickle.loads(self._cipher.decrypt(_nonce(wanted[0] >> 32), pickle.load(spool), None))
+                yield ColumnBatch(columns).take([number & 0xFFFFFFFF for number in wanted])  # type: ignore[misc]
 
     def keys_only_in_copy(self) -> Iterator[Any]:
         """As Arrow batches of the table's types."""
@@ -190,12 +199,13 @@ class Diff:
     def _spooled(self, source: Iterable[Columns], excuse: Excuse) -> Iterator[Any]:
         """Keeps each batch as it is too. A row's number `n` is that of its batch, and then its position in 32 bits."""
         self._offsets: list[int] = []
+        self._cipher = AESGCM(AESGCM.generate_key(128))  # a repair's checks need the clear values of hashed columns
         with (self._folder / "spool").open("wb") as spool:
             for number, columns in enumerate(source):
                 self._offsets.append(spool.tell())
-                pickle.dump(columns, spool)
-                batch = ColumnBatch(columns)
-                yield self._converted(batch, number << 32, excuse(batch))
+                batch = self._layout.without_erased(ColumnBatch(columns))
+                pickle.dump(self._cipher.encrypt(_nonce(number), pickle.dumps(batch.columns), None), spool)
+                yield self._converted(self._layout.hashing.hashed(batch), number << 32, excuse(batch))
 
     def _converted(self, batch: ColumnBatch, first: int, excused: Excused) -> Any:
         flags = {name: np.zeros(len(batch), bool) for name in ("unfit", *excused._fields)}
@@ -225,6 +235,10 @@ class Diff:
     def _same(self, left: str, right: str, names: Sequence[str] = ()) -> str:
         columns = (self._names[name] for name in names or self._layout.identity)
         return " AND ".join(f"{left}.{column} IS NOT DISTINCT FROM {right}.{column}" for column in columns)
+
+
+def _nonce(number: int) -> bytes:
+    return number.to_bytes(12)
 
 
 def _json_text(value: Any, *, exact: bool) -> str | None:

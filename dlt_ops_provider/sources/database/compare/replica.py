@@ -31,6 +31,7 @@ from dlt_ops_provider.sources.database.compare.pace import Compared
 from dlt_ops_provider.sources.database.compare.sides import CopiedTable, SourceTable
 from dlt_ops_provider.sources.reader import Conclusion, Destination
 from dlt_ops_provider.store.ledger import COMPARE, COMPARE_RANGE
+from dlt_ops_provider.store.quarantine import RowState, Selection
 from dlt_ops_provider.store.state import ReplicaState
 from dlt_ops_provider.tables.load import Deletion
 from dlt_ops_provider.tables.own import DELETED_AT
@@ -127,7 +128,8 @@ class Replica:
         keeps_json = bool(adapter and adapter.keeps_json(self._schema.table))
         if cursor and cursor not in identity and not (self.key and mode.deletes != "nothing"):
             identity.append(cursor)
-        return Layout(types, list(self.key), identity or list(types), cursor, mode.has_versions, keeps_json)
+        identity, hashing, erased = identity or list(types), self.step.hashing, self.step.erased
+        return Layout(types, list(self.key), identity, cursor, mode.has_versions, keeps_json, hashing, erased)
 
     @cached_property
     def _comparer(self) -> Comparer:
@@ -150,7 +152,7 @@ class Replica:
 
     def _excused(self, rows: ColumnBatch) -> Excused:
         """A row is no difference if it is in quarantine, or if the cursor has yet to bring it or leaves it out."""
-        known = self._quarantined.find(rows)
+        known = self._quarantined.find(self.step.as_quarantined(rows))
         # A replay has loaded a repaired row with other values, and with another key if it had none.
         has_key = pc.is_valid(self._row_ids(rows)).to_pylist() if known and self.key else [True] * len(rows)
         may_lack = {at for at, found in known.items() if not (has_key[at] and all(row.is_repaired for row in found))}
@@ -178,10 +180,13 @@ class Replica:
     def _lacks_old_rows(self, keys: Diff, compared: Compared) -> bool:
         """Whether more keys are missing, among those that the cursor has passed, than the run has found by now."""
         assert self.step.cursor
-        lacking = 0
+        assert self.destination.store
+        discarded = Selection(self.step.resource.name, state=RowState.DISCARDED)
+        ids = [each for (each,) in self.destination.store.quarantine.distinct(discarded, "row_id")]
+        lacking, quarantined = 0, pa.array([*ids, *self._open_rows["row_id"].to_pylist()], pa.string())
         for rows in keys.rows_to_repair():
             old = rows.take(sorted(self.step.cursor.before_start(rows)))
-            lacking += pc.sum(pc.invert(pc.is_in(self._row_ids(old), self._open_rows["row_id"]))).as_py() or 0
+            lacking += pc.sum(pc.invert(pc.is_in(self._row_ids(old), quarantined))).as_py() or 0
         return lacking > sum(diff.counts["missing"] for diff in compared.diffs)
 
     def _read_in_another_shape(self) -> list[list[Any]]:
@@ -248,6 +253,7 @@ class Replica:
 
     def _row_ids(self, rows: Any) -> Any:
         by_stored_name = {self._schema.names.of((name,)): name for name in self.key}
+        rows = self.step.hashing.hashed(rows)
         return stored_key(self._stored(rows, [by_stored_name[name] for name in self._identity.key]))
 
     def _stored(self, rows: Any, names: Sequence[str]) -> list[Any]:

@@ -17,6 +17,8 @@ from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.sql import Node, count_rows, not_, select, verbatim
 from dlt_ops_provider.errors import DestinationError
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
+from dlt_ops_provider.rows.personal.exclusion import Exclusion
+from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database.columns import MYSQL, column_for
 from dlt_ops_provider.sources.database.compare import digests
 from dlt_ops_provider.sources.database.compare.digests import Value
@@ -45,6 +47,8 @@ class SourceTable:
     where: Any
     """The user's condition for the rows that are copied at all."""
     in_utc: bool
+    exclusion: Exclusion
+    """For the fields inside its columns of JSON."""
 
     @property
     def dialect(self) -> str:
@@ -66,7 +70,8 @@ class SourceTable:
         return sa.select(*(self.table.c[name] for name in names)).where(self.where, *conditions)
 
     def read(self, query: Any) -> Iterator[Columns]:
-        return self.snapshot.batches(query, in_utc=self.in_utc)
+        for columns in self.snapshot.batches(query, in_utc=self.in_utc):
+            yield self.exclusion.trimmed(ColumnBatch(columns)).columns
 
     def sums(self, names: Sequence[str], buckets: Buckets, parts: Sequence[Any], is_wanted: Any) -> Sums:
         """`parts` are the conditions for one or two. In a WHERE, `is_wanted` would have DuckDB read every row."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
 from dlt_ops_provider.errors import SourceError
+from dlt_ops_provider.rows.personal.exclusion import Exclusion
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
-from dlt_ops_provider.sources.exclusion import Exclusion
 from dlt_ops_provider.sources.files.content import BUFFER, SourceFile
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content, unpack

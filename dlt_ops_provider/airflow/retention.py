@@ -1,0 +1,45 @@
+"""A task that applies `keep_rejected` and `keep_runs`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from dlt_ops_provider.airflow.logs import redacting_logs
+from dlt_ops_provider.errors import DestinationError, DltOpsError
+from dlt_ops_provider.project import Project
+from dlt_ops_provider.project.checkout import stable_path
+
+
+class DltRetentionOperator(BaseOperator):
+    """Deletes each source's old quarantined rows and runs. If one source fails, it does so after the others."""
+
+    template_fields: Sequence[str] = ("root",)
+    ui_color = "#c6d300"
+
+    def __init__(self, *, root: str | os.PathLike[str], profile: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**{"task_id": "retention", **kwargs})
+        self.root = os.fspath(root if "{{" in os.fspath(root) else stable_path(root))
+        self.profile = profile
+
+    def execute(self, context: Context) -> dict[str, dict[str, int]]:
+        from dlt_ops_provider.airflow.host import AirflowHost
+        from dlt_ops_provider.operations.retention import apply_retention
+        from dlt_ops_provider.sources.context import SourceContext
+
+        project, deleted, failures = Project.load(self.root, self.profile), {}, []
+        if project.problems:
+            raise AirflowFailException(f"ConfigError: {project.problems[0]}")
+        for name in project.configured:
+            try:
+                with redacting_logs():
+                    deleted[name] = apply_retention(SourceContext(project, name, AirflowHost(context)))
+            except DltOpsError as error:
+                failures.append(f"{name}: {error}")
+            else:
+                self.log.info("%s: deleted %s quarantined row(s) and %s run(s)", name, *deleted[name].values())
+        if failures:
+            raise DestinationError("\n".join(failures))
+        return deleted

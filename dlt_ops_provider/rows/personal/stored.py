@@ -1,0 +1,58 @@
+"""What dlt's stored schema tells of the fields that have loaded, and of those that are hashed or excluded."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dlt.common.schema import Schema, utils
+
+from dlt_ops_provider.tables.changes import Kind
+from dlt_ops_provider.tables.names import FIELD, plain
+
+APPLIED = {Kind.HASHED: "x-dlt-ops-hashed", Kind.EXCLUDED: "x-dlt-ops-excluded"}
+"""On a top-level table: the paths that are so in all of its rows, and in its resource's quarantine."""
+HASHED_BY = "x-dlt-ops-hashed-by"
+"""On such a table: the fingerprint of `hash_key`."""
+
+
+class StoredField(NamedTuple):
+    table: str
+    name: str
+    column: Any
+    path: str
+    """From the top-level row."""
+
+    @property
+    def may_be_json(self) -> bool:
+        return self.column["data_type"] in ("json", "text")
+
+
+def stored_fields(schema: Schema, root: str) -> Iterator[StoredField]:
+    """The columns of a top-level table and of those of its lists, without dlt's own."""
+    prefixes = {root: ""}
+    for name, table in sorted(schema.tables.items(), key=lambda pair: len(pair[0])):
+        if table.get("parent") in prefixes:
+            parent = table["parent"] or ""
+            prefixes[name] = f"{prefixes[parent]}{_path(table, name.removeprefix(f'{parent}__'))}__"
+        elif FIELD in table and name.startswith(f"{root}__"):  # a list with a key of its own
+            prefixes[name] = f"{plain(name.removeprefix(f'{root}__'))}__"
+        if name in prefixes and utils.has_table_seen_data(table):
+            for key, column in schema.get_table_columns(name).items():
+                if not key.lower().startswith("_dlt_"):
+                    yield StoredField(name, key, column, prefixes[name] + _path(column, key))
+
+
+def applied(schema: Schema | None, table: str, kind: Kind) -> set[str]:
+    hints: Any = schema.tables.get(table, {}) if schema else {}
+    return set(hints.get(APPLIED[kind], ()))
+
+
+def mark(table: Any, kind: Kind, paths: set[str], fingerprint: str | None) -> None:
+    table.pop(APPLIED[kind], None)
+    if paths:
+        table[APPLIED[kind]] = sorted(paths)
+    if paths and kind == Kind.HASHED:
+        table[HASHED_BY] = fingerprint
+
+
+def _path(hints: Any, name: str) -> str:
+    return "__".join(map(plain, hints.get(FIELD, [name])))

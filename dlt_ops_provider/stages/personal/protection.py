@@ -1,0 +1,180 @@
+"""What a run hashes and leaves out, and whether all that is stored of its resources is so already."""
+
+import json
+from collections.abc import Collection, Iterator
+
+from dlt.common.schema import Schema
+from dlt.extract import DltResource, DltSource
+
+from dlt_ops_provider.checks.findings import SCHEMA_CHANGE, Finding
+from dlt_ops_provider.checks.plan import Plan
+from dlt_ops_provider.checks.types import BatchCheck
+from dlt_ops_provider.checks.violations import Violation
+from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, model_of, parent_chain
+from dlt_ops_provider.errors import ConfigError, SecretError
+from dlt_ops_provider.rows.normalize.declare import aliases_of
+from dlt_ops_provider.rows.package.package import Package
+from dlt_ops_provider.rows.personal.erased import Key, KeyFilter
+from dlt_ops_provider.rows.personal.fields import Fields
+from dlt_ops_provider.rows.personal.hashing import Hashing, HashKey
+from dlt_ops_provider.rows.personal.stored import HASHED_BY, applied, mark, stored_fields
+from dlt_ops_provider.rows.pipe.step import RowStep
+from dlt_ops_provider.sources.context import SourceContext
+from dlt_ops_provider.sources.hash_key import hash_key
+from dlt_ops_provider.stages.restore import Restored
+from dlt_ops_provider.store.quarantine import Declarations, QuarantineTable, Selection
+from dlt_ops_provider.tables.changes import Change, Kind
+from dlt_ops_provider.tables.declared import mode_of, tables_of
+
+
+def require_hashable(ctx: SourceContext, source: DltSource, plan: Plan) -> None:
+    """Refuse a missing key, and a column whose order or whose clear value a load needs."""
+    tables, hashed_in = tables_of(source), dict[str, tuple[str, set[str]]]()
+    for name, resource in source.resources.items():
+        fields, at = _hashing(ctx, resource, None), f"sources.{ctx.name}.dlt_ops.resources.{name}.hash_columns"
+        if fields:
+            cursor, mode = cursor_of(resource), mode_of(resource, source.schema)
+            needed = {
+                "its cursor": cursor and cursor.cursor_path.removeprefix("$.").strip("'\""),
+                "its dedup_sort column": mode.dedup_sort and mode.dedup_sort[0],
+                "its hard_delete column": mode.hard_delete,
+            }
+            for each in plan.resources.get(name, ()):
+                if isinstance(each.check, BatchCheck):
+                    needed[f"a column of {each.name}"] = next(filter(fields.covering, each.check.columns), None)
+            for role, column in needed.items():
+                if column and fields.covering(column):
+                    raise ConfigError(f"{at}: {column!r} is {role}, which a digest cannot be")
+        other, theirs = hashed_in.setdefault(tables[name][0], (name, set(fields.paths)))
+        if theirs != set(fields.paths):
+            raise ConfigError(f"{at}: {other!r} loads table {tables[name][0]!r} too, so both must hash the same")
+    if any(hints.hash_columns for hints in ctx.reader.hints.values()):
+        hash_key(ctx)
+
+
+class Protection:
+    """One extract's. Each mapping is by resource."""
+
+    def __init__(self, ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> None:
+        self._ctx, self._target, self._schema = ctx, target, restored.schema
+        self._tables = tables_of(source, restored.schema)
+        resources = {each.name: each for each in source.resources.extracted}
+        erased = {name: keys for name, keys in restored.removals.erased.items() if name in resources}
+        erased_by = {Key.model_validate_json(key).hashed_by for keys in erased.values() for key in keys} - {None}
+        hashes = erased_by or any(hints.hash_columns for hints in ctx.reader.hints.values())
+        self._key = hash_key(ctx) if hashes else HashKey()
+        if erased_by - {self._key.fingerprint}:
+            raise self._other_key("rows were erased under, so they would load again")
+        self.hashing = {name: _hashing(ctx, resource, self._key) for name, resource in resources.items()}
+        for name in filter(self.hashing.get, resources):
+            for parent in parent_chain(resources[name])[1:]:
+                self.hashing[parent.name].remembers = True
+        self.erased = {
+            name: KeyFilter(ctx.name, keys, target.storage, self._key, aliases_of(model_of(resources[name]), set()))
+            for name, keys in erased.items()
+        }
+        self._waiting = [(name, change) for name in resources for change in self._changes(name)]
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether digests would load beside clear values, which no key or comparison could match."""
+        return any(change.kind == Kind.HASHED for _, change in self._waiting)
+
+    def findings(self) -> Iterator[Finding]:
+        for name, change in self._waiting:
+            if change.kind == Kind.HASHED:
+                clear = Violation((f"{change.label} is in hash_columns, and has loaded in the clear",))
+                yield Finding(resource=name, check="schema", rows_failed=None, violations=[clear])
+            words = [Violation((f"{change.label}: {change.what}",))]
+            yield Finding(resource=name, check=SCHEMA_CHANGE, columns=(change.label,), violations=words, change=change)
+
+    def conclude(self, package: Package, steps: Collection[RowStep]) -> None:
+        """Refuse a misspelt name, and note in the load's schema what its tables are free of."""
+        schema = package.dataset.schema
+        for step in steps:
+            name = step.resource.name
+            tables = [each for each in {*self._tables[name], *step.processor.tables} if each in schema.tables]
+            at, reader = f"sources.{self._ctx.name}.dlt_ops.resources.{name}", self._ctx.reader
+            if reader.reads_database:  # its columns are known, and only the fields of their JSON are not
+                reader.exclusions[name].refuse_misspelt(f"{at}.exclude_columns", ())
+                self.hashing[name].refuse_misspelt(f"{at}.hash_columns", ())
+            elif self.hashing[name] and step.processor.passed:
+                loading = {each.path for table in tables for each in stored_fields(schema, table)}
+                self.hashing[name].refuse_misspelt(f"{at}.hash_columns", loading)
+            for table in tables:
+                for kind, fields in self._fields(name).items():
+                    waiting = {change.column for _, change in self._waiting if change.table == table}
+                    mark(schema.tables[table], kind, fields.paths.keys() - waiting, self._key.fingerprint)
+
+    def _fields(self, resource: str) -> dict[Kind, Fields]:
+        return {Kind.HASHED: self.hashing[resource], Kind.EXCLUDED: self._ctx.reader.exclusions[resource]}
+
+    def _changes(self, resource: str) -> Iterator[Change]:
+        for table in self._tables[resource]:
+            self._require_as_hashed(resource, table)
+            is_shared = sum(table in each for each in self._tables.values()) > 1
+            for kind, fields in self._fields(resource).items():
+                if kind == Kind.EXCLUDED and (is_shared or not self._target.adapter):
+                    continue
+                for path in sorted(fields.paths.keys() - applied(self._schema, table, kind)):
+                    if kind == Kind.EXCLUDED and self._schema and _is_key(self._schema, table, path):
+                        continue  # its rows fail for lack of it
+                    if _has_loaded(self._schema, table, path) or self._is_quarantined(resource, path):
+                        yield self._change(resource, table, path, kind)
+
+    def _change(self, resource: str, table: str, path: str, kind: Kind) -> Change:
+        if not self._target.adapter:
+            raise ConfigError(
+                f"sources.{self._ctx.name}.dlt_ops.resources.{resource}.hash_columns: {path!r} has loaded in the "
+                f"clear, and {self._target.name} has no adapter to hash it in place; give the resource a new table_name"
+            )
+        return Change(table=table, column=path, kind=kind)
+
+    def _require_as_hashed(self, resource: str, table: str) -> None:
+        if not (self._schema and (hashed := applied(self._schema, table, Kind.HASHED))):
+            return
+        if lacking := hashed - self.hashing[resource].paths.keys():
+            raise ConfigError(
+                f"sources.{self._ctx.name}.dlt_ops.resources.{resource}.hash_columns: table {table!r} has "
+                f"{min(lacking)!r} hashed, and clear values would load beside the digests. Name it again, or give the "
+                "resource a new table_name"
+            )
+        if self._schema.tables[table].get(HASHED_BY) != self._key.fingerprint:
+            raise self._other_key(f"table {table!r} was hashed under, so its digests would no longer match")
+
+    def _is_quarantined(self, resource: str, path: str) -> bool:
+        """In the clear."""
+        if not self._target.adapter or self._target.is_absent:
+            return False
+        with self._target.connected():
+            table = QuarantineTable(self._target.adapter, self._ctx.name)
+            if not table.count(Selection(resource)):
+                return False
+            is_found = False
+            for row, declared in table.values(Selection(resource), ["row_json", "declared"]):
+                known = Declarations.model_validate_json(declared or "{}")
+                if not (is_found or path in known.hashed):
+                    is_found = bool(Fields([path], known.aliases).found_in(json.loads(row)))
+        return is_found
+
+    def _other_key(self, which: str) -> SecretError:
+        return SecretError(f"hash_key of source {self._ctx.name!r} is not the one that {which}; set the earlier key")
+
+
+def _hashing(ctx: SourceContext, resource: DltResource, key: HashKey | None) -> Hashing:
+    hints = ctx.reader.hints.get(resource.name)
+    return Hashing(hints.hash_columns if hints else (), aliases_of(model_of(resource), set()), key)
+
+
+def _has_loaded(schema: Schema | None, table: str, path: str) -> bool:
+    """As columns, or perhaps inside one that has JSON."""
+    if not schema:
+        return False
+    fields = Fields([path])
+    stored = stored_fields(schema, table)
+    return any(fields.covering(each.path) or (fields.enter(each.path) and each.may_be_json) for each in stored)
+
+
+def _is_key(schema: Schema, table: str, path: str) -> bool:
+    return any(each.path == path and each.column.get("primary_key") for each in stored_fields(schema, table))

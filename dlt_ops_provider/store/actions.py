@@ -1,0 +1,67 @@
+"""`_dlt_ops_actions`: who has done what to a source's data. Nothing prunes it, as it knows what has been erased."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+from uuid import uuid4
+
+from pydantic import BaseModel, Field
+from sqlglot import exp
+
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
+from dlt_ops_provider.destinations.sql import count_rows, select
+from dlt_ops_provider.tables.own import ACTIONS
+
+
+class Action(BaseModel):
+    action: Literal["accept", "replay", "discard", "erase", "set_cursor"]
+    actor: str
+    resource_name: str | None
+    detail: str
+    """It quotes no row."""
+    reason: str | None = None
+    run_id: str | None = None
+    removes_values: bool = False
+    """Whether a run that has read its rows before this must not load them."""
+    key_columns: str | None = None
+    key_digest: str | None = None
+    action_id: str = Field(default_factory=lambda: uuid4().hex)
+    acted_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+@dataclass
+class Removals:
+    count: int = 0
+    erased: dict[str, dict[str, set[str]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(set)))
+    """The digests of erased keys, by their resource and then by their columns."""
+
+
+@dataclass
+class Actions:
+    """One source's, through a connected adapter."""
+
+    adapter: DestinationAdapter
+    source: str
+
+    def record(self, actions: Iterable[Action]) -> None:
+        self.adapter.insert(ACTIONS, [{"source_section": self.source, **each.model_dump()} for each in actions])
+
+    def removals(self) -> Removals:
+        found = Removals()
+        if self.adapter.own_columns(ACTIONS):
+            columns = ["resource_name", "key_columns", "key_digest"]
+            for row in self.adapter.select(ACTIONS, columns, source_section=self.source, removes_values=True):
+                found.count += 1
+                if row["key_digest"]:
+                    found.erased[row["resource_name"]][row["key_columns"]].add(row["key_digest"])
+        return found
+
+    def count_removals(self) -> int:
+        if not self.adapter.own_columns(ACTIONS):
+            return 0
+        sql = self.adapter.sql
+        is_removal = sql.equal({"source_section": self.source, "removes_values": True})
+        query = select([exp.alias_(count_rows(), "removals")], sql.own_table(ACTIONS), is_removal)
+        return sum(count for (count,) in self.adapter.run(query))
