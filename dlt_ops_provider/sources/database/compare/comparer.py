@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dlt_ops_provider.rows.package.write import TableWriter
+from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database.compare.diff import Diff, Excuse, Excused, Layout
 from dlt_ops_provider.sources.database.compare.digests import DIALECTS
 from dlt_ops_provider.sources.database.compare.ranges import KeyRange, NewestRows, Side
