@@ -5,6 +5,7 @@ import re
 import time
 from datetime import UTC, datetime, timedelta
 from email.utils import formatdate
+from urllib.parse import urlencode
 
 import pytest
 import tomlkit
@@ -443,3 +444,54 @@ def test_a_module_that_calls_rest_api_is_checked_too(api, shop):
     with pytest.raises(SourceError, match=r"'lines' failed: GET orders/2/lines.*login page"):
         shop.run()
     assert (shop.column(), api.landed("lines")) == ([1, 2, 3], [1, 1, 1, 2, 2, 2, 3, 3, 3])
+
+
+def test_credentials_stay_at_the_origins_that_the_config_names(api):
+    def redirect(url, status=302):
+        return lambda asked: Reply(status=status, headers={"Location": f"{url}?{urlencode(asked.query)}&sig=signed"})
+
+    header = {"type": "api_key", "name": "X-Key", "api_key": "secret-header"}
+    query = {"type": "api_key", "name": "k", "api_key": "secret-query", "location": "query"}
+    oauth = {"type": "oauth2_client_credentials", "client_id": "a", "client_secret": "secret-client"}
+    with api_server() as other:
+        other.routes |= {"rows": ROWS, "closed": Reply(status=401), "named": ROWS}
+        rows = f"{other.url}rows"
+        api.routes["token"] = redirect(rows, 307)
+        api.routes["here"] = lambda asked: ROWS if asked.headers["X-Key"] else []
+        api.add("moved", redirect("/here"), auth=header)
+        api.add("header", redirect(rows), auth=header, headers={"X-Tenant": "secret-tenant"})
+        api.add("query", redirect(rows), auth=query, params={"apikey": "secret-param"})
+        api.add("public", {"data": ROWS[:2], "next": f"{other.url}rest"})
+        other.routes["rest"] = {"data": ROWS[2:]}
+        api.add("exports", [{"id": 1, "url": rows}])
+        api.add("export", None, path="{resources.exports.url}", auth=header, params={"apikey": "secret-param"})
+        api.add("named", None, path=f"{other.url}named", auth=header)
+        api.add("link", {"data": ROWS, "next": rows}, auth=header)
+        api.add("closed", redirect(f"{other.url}closed"), auth=header)
+        api.add("body", redirect(rows, 307), method="POST", json={"token": "secret-body"})
+        api.add("oauth", ROWS, auth={**oauth, "access_token_url": f"{api.server.url}token"})
+        errors = api.refusals()
+    assert errors.keys() == {"link", "closed", "body", "oauth"}
+    assert all(other.url.rstrip("/") in error for error in errors.values())
+    for name in ("moved", "header", "query", "public", "export", "named"):
+        assert api.landed(name) == IDS
+    assert [each.path for each in other.asked if "secret-" in f"{each.query} {each.headers} {each.body}"] == ["named"]
+    assert {"sig": "signed"} in [each.query for each in other.asked]
+
+
+def test_the_shapes_of_well_known_apis_are_read_whole_or_refused(api):
+    def zendesk(asked):
+        start = asked["start"]
+        link = f"/zendesk?start={min(start + 3, 6)}"
+        return {"tickets": ROWS[start : start + 4], "end_of_stream": start >= 3, "next_page": link}
+
+    jobs = [{"job": n, "status": "failed"} for n in (1, 2, 3)]
+    api.add("jobs", then(jobs[2:], Reply(jobs[:2], headers={"Link": '</jobs?page=2>; rel="next"'})))
+    api.add("zendesk", zendesk, paginator={"type": "json_link", "next_url_path": "next_page"})
+    api.add("cloudflare", {"success": True, "errors": [], "messages": [], "result": ROWS})
+    api.add("stream", {"tickets": ROWS, "end_of_stream": False, "after_url": "/stream?cursor=b"})
+    api.add("airtable", {"records": ROWS, "offset": "itr1/rec7"})
+    api.add("wordpress", Reply(ROWS, headers={"X-WP-Total": 20}))
+    assert_refused(api, api.refusals(), {"stream": "end_of_stream", "airtable": "offset", "wordpress": "says 20"})
+    assert api.landed("zendesk") == api.landed("cloudflare") == IDS
+    assert api.landed("jobs", "job") == [1, 2, 3]

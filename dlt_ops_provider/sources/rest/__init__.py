@@ -16,6 +16,7 @@ from dlt_ops_provider.project.settings import ResourceHints
 from dlt_ops_provider.sources.reader import Destination, Reader, has_cursor
 from dlt_ops_provider.sources.rest.endpoint import Endpoint
 from dlt_ops_provider.sources.rest.envelope import bare
+from dlt_ops_provider.sources.rest.origins import guard_token_requests
 from dlt_ops_provider.sources.rest.paging import paginate
 
 log = logging.getLogger(__name__)
@@ -101,5 +102,6 @@ def check_responses(source: DltSource, reader: Reader) -> None:
             ignored=frozenset(map(bare, reader.hints.get(name, ResourceHints()).ignore_in_response)),
             hides_values=bool(Sensitive.of(reader.project, config)),
         )
+        guard_token_requests(client.auth)
         reader.paged.add(name)
         client.paginate = partial(paginate, endpoint)  # type: ignore[method-assign]

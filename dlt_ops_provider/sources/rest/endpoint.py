@@ -67,7 +67,7 @@ class Endpoint:
     def _describe(self, path: str, request: Request) -> str:
         """Any part of a URL can be a secret, so this has the resource's own path, and only numbers and times."""
         shown = []
-        for name, value in _query(request):
+        for name, value in query_of(request):
             is_plain = _NUMBER_OR_TIME.fullmatch(str(value)) and not (_SECRET_NAME.search(name) or self.hides_values)
             shown.append(f"{name}={value if is_plain else MASK}")
         path = urlsplit(redact(self.template if self.hides_values else path)).path
@@ -76,26 +76,26 @@ class Endpoint:
     def _quote(self, said: object, request: Request) -> str:
         """An API may repeat what it was sent, or send a token of its own."""
         text = redact(said if isinstance(said, str) else json.dumps(said, ensure_ascii=False))
-        sent = [dict(_query(request)), self.client.headers, request.headers, request.json, request.data]
-        for secret in sorted(_secrets([*sent, said]), key=len, reverse=True):
+        sent = [dict(query_of(request)), self.client.headers, request.headers, request.json, request.data]
+        for secret in sorted(secrets_in([*sent, said]), key=len, reverse=True):
             text = text.replace(secret, MASK)
         text = " ".join(_MAY_BE_SECRET.sub(MASK, text[: 10 * _LONGEST_QUOTE]).split())
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}…"
 
 
-def _query(request: Request) -> list[tuple[str, Any]]:
+def query_of(request: Request) -> list[tuple[str, Any]]:
     params = request.params if isinstance(request.params, Mapping) else {}
     pairs = [*parse_qsl(urlsplit(str(request.url)).query), *params.items()]
     return [(str(name), value) for name, value in pairs if value is not None]
 
 
-def _secrets(value: object, name: str = "") -> Iterator[str]:
+def secrets_in(value: object, name: str = "") -> Iterator[str]:
     """The texts that stand under a name such as `api_key`, without a scheme such as `Bearer`."""
     if isinstance(value, Mapping):
         for inner, item in value.items():
-            yield from _secrets(item, str(inner))
+            yield from secrets_in(item, str(inner))
     elif isinstance(value, list):
         for item in value:
-            yield from _secrets(item, name)
+            yield from secrets_in(item, name)
     elif isinstance(value, str) and _SECRET_NAME.search(name) and len(secret := value.rpartition(" ")[2]) > 3:
         yield secret

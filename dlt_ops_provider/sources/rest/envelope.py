@@ -20,16 +20,16 @@ _SUCCESS = _names("ok success succeeded successful issuccess")
 _PARTIAL = _names("incompleteresults partialresults timedout truncated")
 _FAILED = _names("error err fail failed failure unauthorized forbidden")
 _MORE = _names("hasmore hasnext hasnextpage more moreresults morerecords moreitemsincollection")
-_LAST = _names("islast islastpage done")
+_LAST = _names("islast islastpage done endofstream")
 _NEXT = _names(
     "next nexturl nextlink nextpage nextpageurl nextpageuri nextpagetoken nexttoken nextcursor nextoffset "
     "nextrecordsurl odatanextlink continuationtoken"
 )
 TOTALS = (
     *("totalcount", "totalresults", "totalitems", "totalrecords", "totalentries", "totalelements", "totalsize"),
-    *("odatacount", "xtotalcount", "total"),
+    *("odatacount", "xtotalcount", "xwptotal", "total"),
 )
-PAGE_TOTALS = ("totalpages", "pagecount", "lastpage", "xtotalpages")
+PAGE_TOTALS = ("totalpages", "pagecount", "lastpage", "xtotalpages", "xwptotalpages")
 _SECTIONS = _names("meta metadata responsemetadata pagination paging pageinfo page links cursors info additionaldata")
 _OTHERS = _names(
     "kind etag object type title url path self previous prev cursor offset limit start size pagesize perpage pages "
@@ -42,6 +42,7 @@ USUAL = ERRORS.union(
 """The fields that are about a response, and are no data."""
 
 _NOTHING = ("", "0", "none", "null", "false", "ok", "success")
+_IS_CURSOR = re.compile(r"\w*[A-Za-z]")
 _IS_WELL = re.compile(r"^success|^no (more |matching )?(data|results?|records?|rows|items|content)\b", re.IGNORECASE)
 
 
@@ -118,7 +119,9 @@ class Envelope:
 
     @property
     def next(self) -> Field | None:
-        return next((field for field in self.named(_NEXT) if _leads_on(field.value)), None)
+        """An `offset` that is no number is a cursor, as at Airtable."""
+        offsets = [field for field in self.named(["offset"]) if _IS_CURSOR.match(str(field.value))]
+        return next((field for field in [*self.named(_NEXT), *offsets] if _leads_on(field.value)), None)
 
     @property
     def total(self) -> Field | None:

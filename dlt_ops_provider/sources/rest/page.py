@@ -11,7 +11,7 @@ from jsonpath_ng import Child, Fields, Index, Root, Slice
 from jsonpath_ng.ext.filter import Filter
 
 from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
-from dlt_ops_provider.sources.rest.envelope import ERRORS, USUAL, Envelope, bare, is_record
+from dlt_ops_provider.sources.rest.envelope import ERRORS, MESSAGES, USUAL, Envelope, bare, is_record
 
 _SELECT = "Set endpoint.data_selector to where the rows are"
 MEND = "Mend what the API names, and run it again"
@@ -36,6 +36,8 @@ class PageReader:
 
     def __init__(self, endpoint: Endpoint, selector: TJsonPath | None) -> None:
         self._endpoint, self._has_had_list = endpoint, False
+        self._row_fields: set[str] = set()
+        """Those of a row from a page of several, which an error that comes as a list of one does not share."""
         self._steps = _steps(_compiled(selector) if isinstance(selector, str) else selector) if selector else None
 
     def read(self, body: Any, headers: dict[str, str]) -> Page:
@@ -66,8 +68,11 @@ class PageReader:
         are_lists = all(isinstance(each, list) for each in found)
         if are_lists and (len(found) == 1 or all(isinstance(row, dict) for each in found for row in each)):
             found = [row for each in found for row in each]
-        if is_whole_body and len(found) == 1 and isinstance(found[0], dict):
-            self._refuse_error(self._as_envelope(found[0], is_expected=True))
+        if is_whole_body and found and isinstance(found[0], dict):
+            if len(found) > 1:
+                self._row_fields = set(found[0])
+            elif found[0].keys() != self._row_fields:
+                self._refuse_error(self._as_envelope(found[0], is_expected=True))
         self._has_had_list = True
         return Page(found, envelope, len(found if listed is None else listed))
 
@@ -132,6 +137,7 @@ class PageReader:
         named += [path for path in lists if bare(path[-1]) in names]
         if named:
             return [Fields(name) for name in named[0]]
+        paths = [path for path in paths if MESSAGES.isdisjoint(map(bare, path)) or lists[path]] or paths
         paths = [path for path in paths if USUAL.isdisjoint(map(bare, path))] or paths
         tables = [path for path in paths if all(isinstance(item, dict) for item in lists[path])]
         if any(lists[path] for path in tables[1:]):

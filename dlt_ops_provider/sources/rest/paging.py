@@ -22,11 +22,13 @@ from requests import Request, Response
 
 from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
 from dlt_ops_provider.sources.rest.envelope import PAGE_TOTALS, Envelope, Field, bare
+from dlt_ops_provider.sources.rest.origins import Origins
 from dlt_ops_provider.sources.rest.page import Page, PageReader
 from dlt_ops_provider.sources.rest.progress import PAGINATOR, Progress
 from dlt_ops_provider.sources.rest.transport import Transport
 
 _MOST_EMPTY_PAGES = 50
+_COUNTS = ("x-total", "x-wp-total")
 
 
 def paginate(
@@ -42,7 +44,10 @@ def paginate(
     client, path = endpoint.client, endpoint.escape(path)
     url = path if urlsplit(path).scheme in ("http", "https") else join_url(client.base_url, path)
     request = Request(url=url, **parts)
-    listing = Listing(endpoint, request, deepcopy(paginator or client.paginator), data_selector, hooks)
+    try:
+        listing = Listing(endpoint, request, deepcopy(paginator or client.paginator), data_selector, hooks)
+    except ResponseError as error:
+        raise endpoint.error(error, path, request, 1) from None
     try:
         yield from listing.pages()
     except ResponseError as error:
@@ -61,7 +66,8 @@ class Listing:
         hooks: dict[str, Any] | None,
     ) -> None:
         self._endpoint, self._request, self._paginator = endpoint, request, paginator
-        self._transport, self._reader = Transport(endpoint.client, hooks), PageReader(endpoint, selector)
+        self._origins, self._reader = Origins(endpoint, request), PageReader(endpoint, selector)
+        self._transport = Transport(endpoint.client, self._origins, hooks)
         self._progress = Progress(endpoint)
         # dlt itself gives a single page to a path that ends in a placeholder.
         is_one_page = isinstance(paginator, SinglePagePaginator) and not single_entity_path(endpoint.template)
@@ -84,7 +90,9 @@ class Listing:
             paginator = self._paginator = self._paginator or self._detect(response, page)
             rows = self._new_rows(page, paginator)
             has_next = self._advance(response, page, paginator)
-            if not has_next and self._wants_all and not _is_at_maximum(paginator):
+            if has_next:
+                self._request.url = self._origins.next_page(str(self._request.url))
+            elif self._wants_all and not _is_at_maximum(paginator):
                 self._progress.require_complete(page, paginator)
             yield PageData(rows, self._request, response, paginator, self._endpoint.client.auth)  # type: ignore[arg-type]
             if not has_next:
@@ -95,7 +103,7 @@ class Listing:
         response = self._transport.send(self._request)
         if self._transport.is_ignored:
             return response, None
-        headers = {name: value for name, value in response.headers.items() if name.lower().startswith("x-total")}
+        headers = {name: value for name, value in response.headers.items() if name.lower().startswith(_COUNTS)}
         if "next" in response.links:
             headers["next link"] = response.links["next"]["url"]
         try:
@@ -189,7 +197,8 @@ class Listing:
 
 
 def _position(request: Request) -> list[Any]:
-    return [request.url, request.params or None, request.json, request.data, request.headers]
+    """Without the scheme, as a link that says http may be read over https."""
+    return [str(request.url).partition(":")[2], request.params or None, request.json, request.data, request.headers]
 
 
 def _has_bound(paginator: BasePaginator) -> bool:

@@ -18,11 +18,12 @@ from dlt.sources.helpers.requests.retry import wait_exponential_retry_after
 from dlt.sources.helpers.rest_client.auth import OAuth2ClientCredentials, OAuthJWTAuth
 from dlt.sources.helpers.rest_client.client import RESTClient
 from dlt.sources.helpers.rest_client.exceptions import IgnoreResponseException
-from requests import HTTPError, Request, RequestException, Response
+from requests import HTTPError, PreparedRequest, Request, RequestException, Response, TooManyRedirects
 from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from dlt_ops_provider.project import redaction
 from dlt_ops_provider.sources.rest.endpoint import ResponseError
+from dlt_ops_provider.sources.rest.origins import NAME_IT, Origins, origin_of
 
 _EXPIRED = re.compile(r"expired|invalid[ _](access[ _])?token", re.IGNORECASE)
 _LONGEST_ERROR = 2000
@@ -36,9 +37,9 @@ _CREDENTIALS = "Check the token or key in client.auth, and what it may read"
 class Transport:
     """Sends the requests of one listing."""
 
-    def __init__(self, client: RESTClient, hooks: dict[str, Any] | None) -> None:
+    def __init__(self, client: RESTClient, origins: Origins, hooks: dict[str, Any] | None) -> None:
         """`hooks` are the endpoint's `response_actions`."""
-        self._client, self._auth = client, client.auth
+        self._client, self._auth, self._origins = client, client.auth, origins
         self._hooks = {"response": [self._note, *(hooks or {}).get("response", ())]}
         self._last: Response | None = None
         self._is_cut_off = False
@@ -86,9 +87,8 @@ class Transport:
 
     def _send_once(self, request: Request) -> Response:
         self._last, self.is_ignored, self._is_cut_off, self.body = None, False, False, _NOT_JSON
-        parts = {name: getattr(request, name) for name in ("method", "headers", "params", "json", "data")}
         try:
-            response = self._client.request(str(request.url), hooks=self._hooks, **parts)
+            response = self._follow(request)
         except IgnoreResponseException:
             assert self._last is not None
             self.is_ignored = True
@@ -108,6 +108,28 @@ class Transport:
             raise ResponseError("had no token, as access_token_url gave none", "Check client.auth")
         self._parse(response)
         return response
+
+    def _follow(self, request: Request) -> Response:
+        """Send a request and those that it is redirected to."""
+        url, session, earlier = str(request.url), self._client.session, list[Response]()
+        parts = {name: getattr(request, name) for name in ("method", "headers", "params", "json", "data")}
+        if self._origins.has(url):
+            response = self._client.request(url, hooks=self._hooks, allow_redirects=False, **parts)
+        else:
+            response = self._send_prepared(session.prepare_request(Request(url=url, hooks=self._hooks, **parts)))
+        while response.next:
+            earlier.append(response)
+            if len(earlier) > session.max_redirects:
+                raise TooManyRedirects
+            response = self._send_prepared(response.next)
+        response.history = earlier
+        return response
+
+    def _send_prepared(self, request: PreparedRequest) -> Response:
+        if not self._origins.has(str(request.url)):
+            request = self._origins.without_credentials(request)
+        settings = self._client.session.merge_environment_settings(str(request.url), {}, None, None, None)
+        return self._client.session.send(request, allow_redirects=False, **settings)
 
     def _parse(self, response: Response) -> None:
         """JSON is Unicode unless it names a charset. `requests` would take `text/plain` for Latin-1."""
@@ -130,6 +152,8 @@ class Transport:
         if status >= 300 or status == 202:
             if status in (202, 408, 429) or status >= 500 or "Retry-After" in response.headers:
                 advice = _LATER
+            elif not self._origins.has(response.url):
+                advice = f"That came from {origin_of(response.url)}, which gets no credentials. {NAME_IT}"
             else:
                 advice = _CREDENTIALS if status in (401, 403) else "Check the endpoint's path and params"
             raise ResponseError(f"got status {status}", advice, said=_words(response))
