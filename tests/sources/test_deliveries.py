@@ -130,6 +130,24 @@ def test_half_of_a_drop_that_adds_its_rows_does_not_add_them_twice(shop):
     assert shop.column(table="shop") == [1, 20, 30]
 
 
+@pytest.mark.parametrize(
+    ("hint", "repair"),
+    [
+        ('rewritten = "add"', "delete from shop where id = 2"),
+        pytest.param('cursor = "id"', "update shop set amount = 1250 where id = 2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_cut_line_that_cannot_be_replaced_is_named_once_it_is_whole(shop, hint, repair):
+    config = f"resources.shop.{hint}\n{HOLD}"
+    reads(shop, {"a": "id,amount\n1,100\n2,12", "b": "id,amount\n3,30\n4"}, config=config)
+    with pytest.raises(AssertionFailedError, match="line 3 of a was cut off when it loaded") as failure:
+        reads(shop, {"a": "id,amount\n1,100\n2,1250\n50,5\n", "b": "id,amount\n3,30\n40,4\n"}, config=config)
+    assert "of b was" not in str(failure.value)
+    shop.query(repair)
+    reads(shop, {}, config=f"{config}\nassertions.shop.min_rows_per_load = 0")
+    assert shop.query("select id, amount from shop order by id") == [(1, 100), (2, 1250), (3, 30), (40, 4), (50, 5)]
+
+
 @pytest.mark.parametrize("arguments", ["", pytest.param("use_pyarrow = true", marks=pytest.mark.slow)])
 def test_parquet_times_and_floats_are_as_they_were_written(shop, arguments):
     def file(ids, times):

@@ -29,7 +29,7 @@ from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.processor import BatchProcessor
 from dlt_ops_provider.rows.pipe.read import BadLines, FileOrigin, Read
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.sources.files.completeness import Doubtful, incomplete_files
+from dlt_ops_provider.sources.files.completeness import Doubtful, describe_cut, incomplete_files
 from dlt_ops_provider.sources.files.content import SourceFile
 from dlt_ops_provider.sources.files.dropped_keys import DroppedKeys
 from dlt_ops_provider.sources.files.formats.delimited import Csv
@@ -174,7 +174,12 @@ class FolderReader(Reader):
 
     def _incomplete(self, processor: BatchProcessor) -> list[Finding]:
         checks = (each.check for each in processor.engine.assertions)
-        if not (self._doubtful and self._loaded) or any(isinstance(c, MinRows) and c.value == 0 for c in checks):
+        if not (self._doubtful and self._loaded):
+            return []
+        if any(isinstance(check, MinRows) and check.value == 0 for check in checks):
+            for each in self._doubtful:
+                if each.cut_line:
+                    log.warning("%s", describe_cut(each.path, each.cut_line))
             return []
         return list(incomplete_files(self._destination.target, self.config.name, self._loaded, self._doubtful))
 
@@ -187,6 +192,8 @@ class FolderReader(Reader):
         folder, self._has_listed = self._folder(items[0]), True
         unread = list(self._memory.unread(items, folder))
         for each in unread:
+            if each.is_rewritten and not self._memory.replaces:
+                self._resume_after_cut(each)
             if each.is_rewritten:
                 self._take_rewritten(each)
             elif each.file.known_lines:
@@ -210,6 +217,23 @@ class FolderReader(Reader):
         if dropped and dropped.keys:
             yield from self._rows_of_others(items, dropped)
         self._save_state(unread)
+
+    def _resume_after_cut(self, unread: Unread) -> None:
+        """Where a file cannot replace its rows, one whose last line has since been completed counts as grown."""
+        file, before = unread.file, self._memory.records.get(unread.file.path)
+        if not (before and before.ends_in_line and self._format.resumes):
+            return
+        if not (line := file.lines_if_it_extends(before.size, before.digest, in_line=True)):
+            return
+        batches = self._format.read(file.start(before.size, line - 1))
+        cut = [batch for batch in batches if not isinstance(batch, BadLines)]
+        mode, has_cursor = self._mode(), bool(cursor_of(self._resource))
+        merges_whole_file = mode.has_versions and not has_cursor
+        if cut and not (merges_whole_file and plain(list(cut[0].rows[0])[-1]) not in plain_set(mode.key)):
+            self._doubtful.append(Doubtful(unread.name, file.path, 0, cut_line=line, has_cursor=has_cursor))
+            file.known_lines, unread.is_rewritten = line if has_cursor else line - 1, False
+        elif not (mode.has_versions or has_cursor):
+            file.known_lines, unread.is_rewritten = line - 1, False
 
     def _doubt(self, unread: Unread, rows: int, *, has_bad_lines: bool) -> None:
         """Note a file that may not be whole, if it would remove rows, or would add them again once it is."""

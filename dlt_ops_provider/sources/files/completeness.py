@@ -10,6 +10,9 @@ from dlt_ops_provider.destinations.sql import count_rows, select
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.tables.own import FILE
 
+_DELETE = "Delete that row from the table, and run once with min_rows_per_load = 0 to load it whole"
+_CORRECT = "Correct or add that row in the table, and run once with min_rows_per_load = 0 to load the lines after it"
+
 
 @dataclass
 class Doubtful:
@@ -22,6 +25,10 @@ class Doubtful:
     """How many it has now."""
     is_cut: bool = False
     """Whether that is clear even if it has as many rows as before."""
+    cut_line: int = 0
+    """The number of a line that has loaded in part, and is whole now."""
+    has_cursor: bool = False
+    """If so that line is not read again, as the cursor may drop it."""
 
 
 def incomplete_files(target: Target, resource: str, table: Any, files: list[Doubtful]) -> Iterator[Finding]:
@@ -30,6 +37,10 @@ def incomplete_files(target: Target, resource: str, table: Any, files: list[Doub
     violations = []
     for file in files:
         had = loaded.get(file.name, 0)
+        if file.cut_line:
+            advice = _CORRECT if file.has_cursor else _DELETE
+            violations.append(Violation((f"{describe_cut(file.path, file.cut_line)}. {advice}",)))
+            continue
         if had and not file.rows:
             problem = "has no rows now. Deliver it again, or take it out of the folder"
         elif had and (file.is_cut or file.rows < had):
@@ -40,6 +51,10 @@ def incomplete_files(target: Target, resource: str, table: Any, files: list[Doub
         violations.append(Violation((text,)))
     if violations:
         yield Finding(resource=resource, check="files_are_whole", rows_failed=None, violations=violations)
+
+
+def describe_cut(path: str, line: int) -> str:
+    return f"line {line:,} of {path} was cut off when it loaded, so the table may have a part of its last value"
 
 
 def _rows_by_file(target: Target, table: Any, names: list[str]) -> dict[str, int]:

@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -48,8 +49,11 @@ class SourceFile:
         self._read_through()
         return self._ends_in_line
 
-    def lines_if_it_extends(self, size: int, digest: str) -> int | None:
-        """If it is an earlier file with whole lines added, how many lines that one had."""
+    def lines_if_it_extends(self, size: int, digest: str, *, in_line: bool = False) -> int | None:
+        """If it is an earlier file with whole lines added, how many lines that one had.
+
+        With `in_line`, if it is one whose last line now goes on.
+        """
         if size >= self.size:
             return None
         with self.seekable() as raw:
@@ -62,7 +66,13 @@ class SourceFile:
                 count, last = count + len(lines), lines[-1]
             is_whole = last.endswith("\n") or raw.read(1) in b"\r\n"
             # In UTF-16, bytes do not tell where a line ends.
-            return count if is_whole and "\0" not in last and start.finish() == digest else None
+            return count if is_whole != in_line and "\0" not in last and start.finish() == digest else None
+
+    def start(self, size: int, known_lines: int) -> "SourceFile":
+        """The file as it was when it had that size."""
+        item = copy(self.item)
+        item["size_in_bytes"] = size
+        return SourceFile(item, known_lines)
 
     @contextmanager
     def stream(self) -> Iterator["io.BufferedReader[Any]"]:
