@@ -82,3 +82,10 @@ def test_a_workbook_that_is_ambiguous_damaged_or_too_large_is_refused(shop):
         refuses(shop, content, message, kind="excel")
     reads(shop, {"a": workbook(s=ROWS)}, 'names = ["id", "name", "amount"]', kind="excel")
     assert landed(shop) == ROWS
+
+
+def test_a_long_sheet_keeps_repeated_dates_and_has_its_last_formula_checked(shop):
+    rows = [["id", "day"], [0, ("=NA()", "#N/A")], *([n, date(2026, 1, 1 + n % 2)] for n in range(1, 4001))]
+    refuses(shop, workbook(s=[rows[0], *rows[2:], [("=1+1", 0), date(2026, 1, 1)]]), "cell A4002", kind="excel")
+    reads(shop, {"a.xlsx": workbook(s=rows)}, 'na_values = ["#N/A"]', kind="excel")
+    assert shop.query("select day(day), count(*) from shop group by 1 order by 1") == [(1, 2000), (2, 2000), (None, 1)]

@@ -152,8 +152,8 @@ class Cells:
 def _at_once(text: Any, kind: str) -> Any:
     """The numbers, if Arrow reads all of them exactly. It would take `007`, `0x1F` and `nan`."""
     length = pc.binary_length(text)
-    padded = pc.and_(pc.and_not(pc.starts_with(text, "0"), pc.starts_with(text, "0.")), pc.greater(length, 1))
-    if pc.any(pc.or_(padded, pc.starts_with(text, "+"))).as_py():
+    low = pc.unique(text.filter(pc.less(text, "1")))  # those that start with a sign or a zero
+    if pc.any(pc.match_substring_regex(low, r"(?s)^(\+|0[^.])")).as_py():
         return None
     with suppress(pa.ArrowInvalid):
         if kind == "bigint":

@@ -15,6 +15,7 @@ import zipfile
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import date, datetime
 from itertools import islice
 from typing import Any
 from xml.etree import ElementTree
@@ -30,7 +31,7 @@ from python_calamine import (
 )
 
 MOST_MEMORY, MOST_CELLS, MOST_UNPACKED = 2 << 30, 10_000_000, 1 << 30
-_CELLS_IN_A_PAGE, _BLOCK, _LONGEST_FORMULA = 400_000, 1 << 22, 1 << 16
+_CELLS_IN_A_PAGE, _BLOCK, _LONGEST_FORMULA = 400_000, 1 << 17, 1 << 16
 _FORMULA = re.compile(rb"<f[ >/](?:[^<]*</f>|[^<]*)(?:<v>([^<]*)</v>|<v ?/>)?</c>")
 
 
@@ -69,8 +70,12 @@ def _is_value(cell: object) -> bool:
 
 
 def _compact(column: tuple[Any, ...]) -> Sequence[Any]:
-    """An array is pickled as one block."""
-    return array("d", column) if set(map(type, column)) == {float} else column
+    """An array is pickled as one block. A date is slow to pickle, and one object is pickled only once."""
+    if type(column[0]) is float and set(map(type, column)) == {float}:
+        return array("d", column)
+    if isinstance(column[-1], date) and set(map(type, column)) <= {date, datetime, str, type(None)}:
+        return tuple(map(dict[Any, Any]().setdefault, column, column))
+    return column
 
 
 def _choose(workbook: CalamineWorkbook, wanted: str | int | None) -> CalamineSheet:
@@ -118,6 +123,8 @@ def _uncalculated(path: str, sheet: str) -> str | None:
         with archive.open(target[1:] if target.startswith("/") else f"xl/{target}") as part:
             while more := part.read(_BLOCK):
                 block = block[max(0, block.rfind(b"<c ")) :][-_LONGEST_FORMULA:] + more
+                if b"f" not in block:  # one byte is found much faster than a pattern
+                    continue
                 for formula in _FORMULA.finditer(block):
                     if formula[1] and (formula[1] != b"0" or not is_pending):
                         is_pending, first = False, None
