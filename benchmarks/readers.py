@@ -1,4 +1,4 @@
-"""Each reader of files against its library reading the same file, at two sizes, in seconds of CPU.
+"""Each reader of files against its library reading the same file, at two sizes, in seconds of the clock.
 
 python -m benchmarks.readers [--rounds 3] [NAME ...]
 """
@@ -9,8 +9,8 @@ import gc
 import json
 import lzma
 import os
-import resource
 import tempfile
+import time
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -28,16 +28,11 @@ from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.warehouses import DuckDB
 
 
-def cpu_seconds(work, *arguments):
-    """Of all threads, and of the processes that it starts."""
-
-    def now():
-        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-
+def timed(work, *arguments):
     gc.collect()
-    began = now()
+    began = time.perf_counter()
     work(*arguments)
-    return now() - began
+    return time.perf_counter() - began
 
 
 def write_excel(data, file):
@@ -73,9 +68,9 @@ def csv_from(unpack):
 
 # By name: the format, its reader, the smaller number of rows, how to write the file, and how its library reads it.
 READERS = {
-    "excel": (Excel, "excel", 20_000, write_excel, read_excel),
-    "json": (JsonDocument, "json", 100_000, write_json, lambda file: json.loads(file.read_bytes())),
-    "bz2": (Csv, "csv", 100_000, packed(bz2.compress), csv_from(bz2.open)),
+    "excel": (Excel, "excel", 15_000, write_excel, read_excel),
+    "json": (JsonDocument, "json", 50_000, write_json, lambda file: json.loads(file.read_bytes())),
+    "bz2": (Csv, "csv", 50_000, packed(bz2.compress), csv_from(bz2.open)),
     "xz": (Csv, "csv", 100_000, packed(lambda text: lzma.compress(text, preset=1)), csv_from(lzma.open)),
     "zstd": (
         Csv,
@@ -91,7 +86,7 @@ READERS = {
 def read(kind, file, rows):
     (item,) = filesystem(str(file.parent))
     sizes = []
-    seconds = cpu_seconds(sizes.extend, map(len, kind({}, Table()).read(SourceFile(item))))
+    seconds = timed(sizes.extend, map(len, kind({}, Table()).read(SourceFile(item))))
     assert sum(sizes) == rows
     return seconds
 
@@ -100,7 +95,7 @@ def run(reader, file, rows):
     with tempfile.TemporaryDirectory() as folder:
         shop = Workshop(Path(folder, "project"), DuckDB(Path(folder, "warehouse.duckdb")))
         shop.uses(f"dlt.sources.filesystem:read_{reader}", f'bucket_url = "{file.parent}"')
-        seconds = cpu_seconds(shop.run)
+        seconds = timed(shop.run)
         assert shop.query("select count(*) from shop") == [(rows,)]
     return seconds
 
@@ -114,7 +109,7 @@ def measure(name, rows, folder, rounds):
         make_files(data, rows)
     file.parent.mkdir()
     write(data, file)
-    samples = [(cpu_seconds(library, file), read(kind, file, rows), run(reader, file, rows)) for _ in range(rounds)]
+    samples = [(timed(library, file), read(kind, file, rows), run(reader, file, rows)) for _ in range(rounds)]
     return [median(each) for each in zip(*samples, strict=True)]
 
 
