@@ -5,7 +5,7 @@ import json
 import pytest
 import sqlalchemy
 
-from dlt_ops_provider.errors import AssertionFailedError, ConfigError, OwnershipError
+from dlt_ops_provider.errors import AssertionFailedError, ConfigError, IsolatedError, OwnershipError
 from dlt_ops_provider.testing.projects import Workshop
 
 CURSOR = 'resources.t.cursor = "n"\n'
@@ -195,6 +195,19 @@ def test_what_is_dropped_waits_and_its_data_stays(sqlite):
     shop.run(accepts=True)
     assert shop.query("select n, v from t where id = 1") + shop.query("select v from mirror") == [(9, 1), (7,)]
     assert (shop.column(table="coupons"), shop.run().rows_by_resource["t"]) == ([1], 0)
+
+
+def test_a_dropped_table_is_isolated_and_an_evolving_source_reports_it_once(sqlite):
+    sqlite("create table coupons (id int)", "insert into coupons values (1)")
+    shop = copied(sqlite, CURSOR + "isolate_resources = true")
+    sqlite("drop table coupons", "insert into t values (6, 6, 6)")
+    with pytest.raises(IsolatedError, match="no longer has table 'coupons'"):
+        shop.run()
+    sqlite.declare(CURSOR + EVOLVE)
+    shop.run()
+    shop.run()
+    assert shop.query("select column_names from _dlt_ops_checks where outcome = 'changed'") == [("coupons",)]
+    assert (shop.column(table="coupons"), shop.column(table="t")[-1]) == ([1], 6)
 
 
 def test_an_older_backup_leaves_no_mixture(upstream):

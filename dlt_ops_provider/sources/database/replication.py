@@ -16,8 +16,9 @@ from dlt_ops_provider.dlt_bridge.resources import key_of
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.sources.database import catalog
-from dlt_ops_provider.sources.database.compare.replica import Replica
+from dlt_ops_provider.sources.database.compare import replica
 from dlt_ops_provider.sources.database.compare.sides import SourceTable
+from dlt_ops_provider.sources.database.compare.table import ComparedTable
 from dlt_ops_provider.sources.database.dropped import report_dropped
 from dlt_ops_provider.sources.database.snapshot import Snapshot
 from dlt_ops_provider.sources.reader import Conclusion, Destination
@@ -69,7 +70,7 @@ class Replication:
             return
         is_shared = plain(self._tables[name][0]) in plain_set(self._config.settings.shared_tables)
         with ExitStack() as stack:
-            replica = Replica(
+            compared = ComparedTable(
                 step,
                 table,
                 key_of(step.resource),
@@ -82,11 +83,11 @@ class Replication:
             )
             self._connect()
             if destination.compares == "report":
-                replica.report()
+                replica.report(compared)
             elif reason:
-                replica.apply_deletes()
+                replica.apply_deletes(compared)
             else:
-                self._keep_equal(replica, address, has_read=has_read)
+                self._keep_equal(compared, address, has_read=has_read)
 
     def report_dropped_tables(self, schema: Schema, is_left_out: Callable[[str], bool]) -> None:
         """For a source that reads every table that it finds."""
@@ -103,14 +104,14 @@ class Replication:
             else:
                 self.conclusion.findings += report_dropped(name, table, None, evolves=evolves)
 
-    def _keep_equal(self, replica: Replica, address: str, *, has_read: bool) -> None:
-        name, table = replica.step.resource.name, replica.source
+    def _keep_equal(self, compared: ComparedTable, address: str, *, has_read: bool) -> None:
+        name, table = compared.step.resource.name, compared.source
         if self._storage is None:
             self._storage = catalog.storage(self._snapshot, table.table.schema)
         before = self._before.get(name, ReplicaState())
         state = before.model_copy(update={"address": address, "storage": self._storage.get(name)})
-        if not self._report_dropped_columns(replica.step, table, before):
-            replica.keep_equal(state, before, self._config.settings.compare_rows, has_read)
+        if not self._report_dropped_columns(compared.step, table, before):
+            replica.keep_equal(compared, state, before, self._config.settings.compare_rows, has_read)
         with ResourceState.edit(dlt.current.resource_state(name)) as stored:
             stored.replica = state
 

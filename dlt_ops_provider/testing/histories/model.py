@@ -152,7 +152,8 @@ class Cursor:
             value, key = setup.value(row), _key(setup, row)
             if value < self.start(setup) or (value == FAR and setup.mode != "scope" and _far(setup, row) in self.far):
                 continue
-            is_known = value == self.last and key in self.boundary and not (setup.lag_days or setup.mode == "scope")
+            is_at_boundary = key in self.boundary or (setup.mode == "keyless" and row in self.boundary.values())
+            is_known = value == self.last and is_at_boundary and not (setup.lag_days or setup.mode == "scope")
             follows_another = any(each.id == row.id and setup.value(each) == value for each in new)
             if not (is_known and (setup.appends or (self.boundary[key] == row and not follows_another))):
                 new.append(row)
