@@ -14,6 +14,8 @@ from dlt_ops_provider.airflow.pages.reader import Reader
 from dlt_ops_provider.airflow.pages.views import Views
 from dlt_ops_provider.testing.projects import cli
 
+pytestmark = pytest.mark.slow
+
 
 def git_sync(project, home, commit):
     shutil.rmtree(home, ignore_errors=True)

@@ -10,6 +10,8 @@ from dlt_ops_provider import build_dags, source_asset
 from tests.airflow.test_assets import clear, events
 from tests.harness.dags import STAGES
 
+pytestmark = pytest.mark.slow
+
 
 def test_clearing_a_green_run_works_or_gives_the_instruction_that_does(shop, run_dag, caplog):
     shop.source(arguments="c=dlt.sources.incremental('id')")

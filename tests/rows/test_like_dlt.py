@@ -21,6 +21,8 @@ from dlt_ops_provider.dlt_bridge.context import dlt_context
 from dlt_ops_provider.testing.forms import FORMS
 from dlt_ops_provider.testing.projects import Workshop
 
+pytestmark = pytest.mark.slow
+
 TYPES = """
 import enum, uuid
 from datetime import time

@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness.servers import wait_for
 
+pytestmark = pytest.mark.slow
+
 STALLS = """
     import time
 

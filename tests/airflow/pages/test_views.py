@@ -22,6 +22,8 @@ from dlt_ops_provider.errors import AssertionFailedError, IsolatedError
 from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.store.quarantine import RowState, Selection
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.xdist_group("pages")
 
 MARKUP = "<script>'\"</script>"
