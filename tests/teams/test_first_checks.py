@@ -56,6 +56,23 @@ def test_on_the_weather_it_points_out_the_gale_and_holds_it(shop):
     assert [line for line in documented.partition("```")[0].splitlines() if line not in text] == []
 
 
+def test_it_tells_nothing_of_what_may_be_a_sensitive_column_renamed(shop):
+    def suggested():
+        return shop.cli("checks", "suggest", "-s", "shop").output
+
+    shop.source(config='sensitive_columns = ["faith"]\nschema_contract_evolve_reason = "it is theirs"')
+    shop.run({"id": 0, "kind": "new", "faith": "hush-0"})
+    shop.feed([{"id": n, "kind": ["new", "used"][n % 2], "creed": f"hush-{n % 2}"} for n in range(1, 41)])
+    while_new = suggested()
+    shop.run()
+    for text in (while_new, suggested()):
+        assert "hush" not in text and "columns.creed.not_null" in text and '["new", "used"]' in text
+    assert len(shop.column()) == 41
+    shop.warehouse.file.write_text("no database")
+    text = suggested()
+    assert "cannot be read" in text and "hush" not in text and "used" not in text
+
+
 def test_it_tells_nothing_of_a_sensitive_column_and_sees_repeats_of_a_merged_key(shop):
     shop.source(
         "primary_key='id', write_disposition='merge', columns={'tags': {'data_type': 'json'}}",

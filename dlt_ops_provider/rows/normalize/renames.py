@@ -1,9 +1,9 @@
 """Finds the fields that may be a sensitive one under a new name."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from dlt.common.schema import utils
+from dlt.common.schema import Schema, utils
 
 from dlt_ops_provider.checks.sensitive import Sensitive
 from dlt_ops_provider.rows.normalize.conform import Conformed
@@ -38,10 +38,19 @@ def possible_renames(conformed: Conformed, sensitive: Sensitive) -> Iterator[str
                 yield ".".join(frame.within if frame.within and path == ("value",) else whole)
 
 
+def familiar_columns(stored: Schema, table: str, filled: Collection[tuple[str, str]], sensitive: Sensitive) -> set[str]:
+    """A loaded table's columns that are no rename, in rows that all have a value in the `filled` tables and columns."""
+    hints: Any = stored.tables[table]
+    columns = set(hints["columns"])
+    if _lacks_any(stored, table, filled, sensitive):
+        return columns.intersection(hints.get(_FIRST_COLUMNS, columns))
+    return columns
+
+
 def _lacks_sensitive(conformed: Conformed, root: TableSchema, sensitive: Sensitive) -> bool:
     """Whether a row has no value for a sensitive column of its table, or of a nested one."""
-    tables = root.dataset.schema.tables
-    if not (root.is_loaded and root.name in tables):
+    schema = root.dataset.schema
+    if not (root.is_loaded and root.name in schema.tables):
         return False
     filled = {
         (each.frame.table_schema.name, name)
@@ -49,8 +58,12 @@ def _lacks_sensitive(conformed: Conformed, root: TableSchema, sensitive: Sensiti
         for name, array in each.arrays.items()
         if not array.null_count
     }
+    return _lacks_any(schema, root.name, filled, sensitive)
+
+
+def _lacks_any(schema: Schema, root: str, filled: Collection[tuple[str, str]], sensitive: Sensitive) -> bool:
     return any(
-        (table["name"], name) not in filled and sensitive.covers(f"{table['name']}.{name}".removeprefix(root.name))
-        for table in utils.get_nested_tables(tables, root.name)
+        (table["name"], name) not in filled and sensitive.covers(f"{table['name']}.{name}".removeprefix(root))
+        for table in utils.get_nested_tables(schema.tables, root)
         for name in table["columns"]
     )
