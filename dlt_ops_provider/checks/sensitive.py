@@ -1,4 +1,4 @@
-"""Columns whose values must not be shown: `sensitive_columns`."""
+"""Columns whose values must not be shown: `sensitive_columns`, and those that are hashed or excluded."""
 
 import json
 import re
@@ -24,7 +24,8 @@ class Sensitive:
     def of(cls, project: Project, source: Source) -> "Sensitive":
         """While the config has a mistake, which may be in `sensitive_columns`, no value is known to be safe."""
         columns = [*project.settings.sensitive_columns, *source.settings.sensitive_columns]
-        columns += [name for hints in source.settings.resources.values() for name in hints.hash_columns]
+        for hints in source.settings.resources.values():
+            columns += [*hints.hash_columns, *hints.exclude_columns]
         return cls(columns, everything=bool(project.problems or source.problems))
 
     def __bool__(self) -> bool:

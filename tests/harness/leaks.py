@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
+from dlt.pipeline.state_sync import decompress_state
 
 from dlt_ops_provider.airflow.pages.markup import Links
 from dlt_ops_provider.airflow.pages.queries import Wanted
@@ -16,7 +17,8 @@ from dlt_ops_provider.store.quarantine import Selection
 
 
 class Traces:
-    """By place: `terminal`, `log`, `alert`, `xcom`, `page`, `export`, `folder:<file>` and `table:<name>.<column>`."""
+    """By place: `terminal`, `log`, `alert`, `xcom`, `page`, `export`, `state`, `folder:<file>` and
+    `table:<name>.<column>`."""
 
     def __init__(self, shop, folder, capfd, caplog, monkeypatch):
         self.shop, self._folder, self._capfd, self._caplog = shop, folder, capfd, caplog
@@ -64,6 +66,8 @@ class Traces:
         for run_id in (None, *self.shop.runs("run_id")):
             self.add("page", self.page(run_id=run_id))
         self._read_tables()
+        for state in self.shop.column("state", "_dlt_pipeline_state"):
+            self.add("state", decompress_state(state))
         self._read_folder()
         self.add("log", self._caplog.text)
 

@@ -13,6 +13,7 @@ import pytest
 
 from dlt_ops_provider.airflow.pages import queries
 from dlt_ops_provider.testing.forms import FORMS
+from tests.harness.personal import KEY, digest
 
 SECRET, ESCAPE = "tok-8f3a61c2", "\x1b]0;title\x07\x9b"
 BORN = datetime(1987, 6, 5, tzinfo=UTC)
@@ -25,6 +26,8 @@ ALLOWED = {
     "privatekey": STORED,  # a key inside a sensitive object
     "1987-06": STORED,  # a sensitive date
     "hours old": (),  # and its age
+    "hashed.example": (),
+    "excluded.example": (),
     SECRET: (),
     **dict.fromkeys("\x1b\x07\x9b", ("table:*", "folder:*", "page")),
 }
@@ -38,6 +41,7 @@ SOURCE = """
         email: str | None = None
         born: datetime
         friends: dict | None = None
+        login: str
 
     def items(name):
         yield from next(fed())[name]
@@ -55,15 +59,17 @@ CHECKS = """
     columns.amount.non_negative = true
     columns.email.max_length = 30
     columns.note.max_length = 40
+    columns.login.max_length = 30
     columns.born.max_age = {{ value = "6h", on_failure = "warn" }}
     custom = [{{ predicate = "quality:is_known" }}]
 """
 SENSITIVE = 'sensitive_columns = ["email", "born", "friends"]\n'
+PERSONAL = 'resources."*" = { hash_columns = ["login"], exclude_columns = ["ssn"] }\n'
 
 
 def row(number, **changes):
     values = {"id": f"o{number}", "amount": 1, "note": "fine", "email": f"{number}@private.example", "born": BORN}
-    return values | changes
+    return values | {"login": f"{number}@hashed.example", "ssn": f"{number}@excluded.example"} | changes
 
 
 def renamed(number, **changes):
@@ -81,12 +87,13 @@ BAD = [
     row(7),
     row(8, email="7@private.example"),
     renamed(9),
+    row(13, login="much-too-long-a-login@hashed.example"),
 ]
 
 
 def configure(shop, policy, config=""):
     tables = (f"[sources.shop.dlt_ops.assertions.{name}]{CHECKS.format(policy=policy)}" for name in RESOURCES)
-    shop.configure(config=SENSITIVE + config + "\n".join(tables))
+    shop.configure(config=SENSITIVE + PERSONAL + config + "\n".join(tables))
 
 
 def run(traces, *rows, exit_code=0):
@@ -101,7 +108,7 @@ def refused_by_the_gate(traces):
 def quarantined_and_replayed(traces):
     configure(traces.shop, "quarantine")
     run(traces, *BAD)
-    assert f"0 row(s) replayed, {7 * len(RESOURCES)} still" in traces.command("quarantine", "replay")
+    assert f"0 row(s) replayed, {8 * len(RESOURCES)} still" in traces.command("quarantine", "replay")
 
 
 def raised_by_the_source(traces):
@@ -128,11 +135,16 @@ PATHS = (
 )
 
 
-def test_a_marked_value_is_found_only_where_it_is_allowed(shop, traces, monkeypatch):
+def write_source(shop, monkeypatch):
     monkeypatch.setenv("SOURCES__SHOP__TOKEN", SECRET)
+    monkeypatch.setenv("SOURCES__SHOP__HASH_KEY", KEY)
     shop.write("quality.py", "def is_known(row):\n    return row['amount'] != 13 or int(row['email'])")
     shop.source(code=SOURCE.format(names=list(RESOURCES)))
     configure(shop, "fail")
+
+
+def test_a_marked_value_is_found_only_where_it_is_allowed(shop, traces, monkeypatch):
+    write_source(shop, monkeypatch)
     run(traces, row(1))
     for path in PATHS:
         path(traces)
@@ -141,6 +153,7 @@ def test_a_marked_value_is_found_only_where_it_is_allowed(shop, traces, monkeypa
     traces.assert_found_only(ALLOWED)
     for name in RESOURCES:
         assert shop.column("id", name) == (["o1", "o7"] if name == "orders_model" else ["o1", "o10", "o7"])
+        assert digest("1@hashed.example") in shop.column("login", name)
     for place in ("terminal", "log", "alert", "page"):
         assert "amount=-1 is negative" in traces.texts[place]
     assert "private.example" in traces.texts["folder:rows"] and "OSError" in traces.texts["xcom"]
@@ -148,6 +161,36 @@ def test_a_marked_value_is_found_only_where_it_is_allowed(shop, traces, monkeypa
     assert not any(map(traces.finds, ("private.example", "renamed.example", "privatekey", SECRET)))
     monkeypatch.setattr(queries, "MOST_TO_SIFT", 2)
     assert "Only the newest" not in traces.page(rows=queries.Selection(text="private.example"))
+
+
+def test_an_erased_value_is_found_nowhere_afterwards(shop, traces, monkeypatch, caplog):
+    write_source(shop, monkeypatch)
+    loaded, rejected = row(2, note="erased.example"), row(2, note="erased.example" * 3)
+    run(traces, row(1), loaded)
+    run(traces, rejected, exit_code=1)
+    configure(shop, "quarantine")
+    run(traces, row(1), rejected)
+    assert all("erased.example" in traces.texts[place] for place in ("terminal", "alert", "folder:rows"))
+    traces.texts.clear()
+    caplog.clear()
+
+    for name in RESOURCES:
+        traces.command("pipeline", "erase", "-r", name, "--key", "id=o2", "-y")
+    run(traces, loaded, rejected, row(3))
+    traces.look_everywhere()
+
+    traces.assert_found_only({"erased.example": ()})
+    assert [shop.column("id", name) for name in RESOURCES] == [["o1", "o3"]] * len(RESOURCES)
+
+
+def test_an_error_does_not_quote_an_excluded_value(shop, traces):
+    shop.source(config='resources.orders.exclude_columns = ["ssn"]')
+    traces.run({"id": 1, "ssn": "excluded.example"})
+    traces.run(ValueError("invalid literal for int(): 'excluded.example'"), exit_code=1)
+    traces.look_everywhere()
+
+    traces.assert_found_only({"excluded.example": ()})
+    assert shop.column() == [1]
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "database"])
