@@ -25,6 +25,7 @@ def orders():
 def shop():
     return orders
 """
+CONFIGS = ("", 'resources.orders.hash_columns = ["email"]')
 FORMS = {
     "Arrow tables": (50_000, 'pa.table({"id": ids, "email": [f"user{n}@example.com" for n in ids]})'),
     "pages of dicts": (1000, '[{"id": n, "email": f"user{n}@example.com"} for n in ids]'),
@@ -51,10 +52,9 @@ def main():
     os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", NO_GCE_CHECK="true", SOURCES__SHOP__HASH_KEY="a-test-key")
     for name, (page, item) in FORMS.items():
         code = SOURCE.format(rows=options.rows, page=page, item=item)
-        clear, hashed = (
-            min(measure(code, config, options.rows) for _ in range(options.rounds))
-            for config in ("", 'resources.orders.hash_columns = ["email"]')
-        )
+        # In turns, so that a busy spell of the machine falls on both.
+        rounds = [[measure(code, config, options.rows) for config in CONFIGS] for _ in range(options.rounds)]
+        clear, hashed = map(min, zip(*rounds, strict=True))
         print(f"{name}: {clear:.2f} s, and {hashed:.2f} s hashed, which adds {hashed - clear:.2f} s", flush=True)
 
 

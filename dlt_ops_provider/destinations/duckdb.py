@@ -19,6 +19,7 @@ from dlt_ops_provider.destinations.sql import Node
 from dlt_ops_provider.destinations.statements import ROWS_PER_BATCH
 from dlt_ops_provider.errors import DestinationBusyError, SchemaError
 from dlt_ops_provider.tables.changes import Change
+from dlt_ops_provider.tables.names import DIGESTS
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,12 @@ class DuckDBAdapter(DuckDBDialect):
         self.execute("SET GLOBAL preserve_insertion_order = false")
         with suppress(DatabaseException):  # older versions of DuckDB have no such setting
             self.execute("SET GLOBAL write_buffer_row_group_count = 1")
+
+    def migrate(self, tables: Iterable[str]) -> None:
+        # Compressing a digest takes DuckDB nearly as long as making it has taken.
+        client: Any = self.client
+        client.active_hints = {**client.active_hints, DIGESTS: "USING COMPRESSION uncompressed"}
+        super().migrate(tables)
 
     def live_columns(self, tables: Iterable[str]) -> dict[str, TTableSchemaColumns]:
         return live.columns(self, tables)

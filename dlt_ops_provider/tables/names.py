@@ -17,6 +17,8 @@ Path = tuple[str, ...]
 
 FIELD = "x-dlt-ops-field"
 """On a column or a nested table of dlt's schema: the path of the field that it stores."""
+DIGESTS = "x-dlt-ops-digests"
+"""On a column of dlt's schema: whether it is hashed."""
 
 _SNAKE_CASE = NamingConvention()
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f\u1e00-\u1eff]")

@@ -1,6 +1,6 @@
 """Writes the rows that have passed to Parquet files, each table's with one schema."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class TableWriter:
         """For each row of a nested table, the number of its top-level row."""
         self.arrivals: list[Version] = []
         """In a replay, for each row, when it was rejected, or the row that it is made of."""
+        self.hashed: Collection[str] = ()
+        """The columns of digests, which take long to compress and get no smaller."""
         self._folder, self._file_rows = folder, file_rows
         self._buffer: list[Any] = []
         self._buffered_rows = self._rows_in_file = 0
@@ -86,7 +88,7 @@ class TableWriter:
         if self._file:
             self._file.close()
         self.files.append(self._folder / f"{self.table_schema.name}.{len(self.files):05}.parquet")
-        self._file, self._rows_in_file = _writer(self.files[-1], schema), 0
+        self._file, self._rows_in_file = _writer(self.files[-1], schema, self.hashed), 0
 
     def _close_file(self) -> None:
         self.flush()
@@ -133,8 +135,11 @@ class PackageWriter:
         return (writer for writer in self.tables.values() if writer.root is root)
 
 
-def _writer(file: Path, schema: Any) -> Any:
-    return pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=False)
+def _writer(file: Path, schema: Any, uncompressed: Collection[str] = ()) -> Any:
+    compression: Any = "snappy"
+    if uncompressed:
+        compression = {name: "none" if name in uncompressed else "snappy" for name in schema.names}
+    return pq.ParquetWriter(file, schema, compression=compression, use_dictionary=False, write_statistics=False)
 
 
 def _aligned(table: Any, schema: Any) -> Any:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from functools import lru_cache
 from importlib import import_module
-from itertools import chain, zip_longest
+from itertools import repeat, zip_longest
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -116,12 +116,12 @@ class Fields:
                 column = batch.columns[name]
                 columns[name] = self._column(name, column if isinstance(column, list) else to_values(column), change)
             return _with_columns(batch, columns, self.covering) if columns else batch  # type: ignore[return-value]
-        keys = [key for key in dict.fromkeys(chain.from_iterable(batch.rows)) if self.touches(str(key))]
+        keys = sorted((key for key in set[Any]().union(*batch.rows) if self.touches(str(key))), key=str)
         if not keys:
             return batch
         rows = list(map(dict.copy, batch.rows))
         for key in keys:
-            if (values := self._column(str(key), [row.get(key) for row in rows], change)) is None:
+            if (values := self._column(str(key), list(map(dict.get, rows, repeat(key))), change)) is None:
                 for row in rows:
                     row.pop(key, None)
             else:

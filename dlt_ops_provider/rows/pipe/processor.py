@@ -297,6 +297,11 @@ class BatchProcessor:
         tables = list(
             link(part.batch, part.conformed, keep, package.load_id, self._added(part), with_ids=not part.to.columnar)
         )
+        if self.hashing and tables:
+            top = tables[0]
+            package.writer.table(top.table_schema, top.root).hashed = set(
+                filter(self.hashing.touches, top.table.column_names)
+            )
         package.writer.add(tables)
         for rows in tables:
             if rows.root is rows.table_schema:
