@@ -38,6 +38,10 @@ def erase(name: str, resource: str, pairs: Pairs, dry_run: bool, dataset: str | 
         click.echo(f"  their rows in {', '.join(plan.nested)}")
     click.echo(f"  {plan.quarantined:,} quarantined row(s), and all values that the source's checks have quoted")
     click.echo(f"  {plan.folders:,} folder(s) of runs, which will have to start again")
+    if not (plan.quarantined or any(plan.rows.values())):
+        click.secho(
+            "No stored row has that key. It must match exactly, and a hashed one letter for letter.", fg="yellow"
+        )
     if plan.left:
         click.echo(f"Not searched, as their rows have keys of their own: {', '.join(plan.left)}")
     click.echo(f"Out of reach: {plan.old_copies}")

@@ -10,15 +10,19 @@ from typing import Any
 import pyarrow as pa
 from dlt.common.schema import Schema, utils
 
+from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.apply.merge import delete_with_children
 from dlt_ops_provider.destinations.apply.staged import StagedTable
 from dlt_ops_provider.destinations.owners import is_own_row, other_source_in
-from dlt_ops_provider.destinations.sql import aliased, all_of, exists
+from dlt_ops_provider.destinations.sql import Node, aliased, all_of, exists, is_in, select
 from dlt_ops_provider.destinations.target import Target
+from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.operations.access import open_destination
 from dlt_ops_provider.operations.keys import NamedRows
 from dlt_ops_provider.operations.quarantine import require_known
 from dlt_ops_provider.rows.identity import fetched_column, types_of
+from dlt_ops_provider.rows.personal.fields import Fields
+from dlt_ops_provider.rows.personal.stored import keyed_lists
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.stages.handoff import Handoff
 from dlt_ops_provider.stages.personal.traces import live_schema, removing_values
@@ -80,15 +84,15 @@ class Erase:
             erasure, named, quarantined = self._find(target, store, schema)
             tables = [table for table, count in erasure.rows.items() if count]
             shared = {table for table in tables if other_source_in(adapter, schema, table)}
-            with removing_values(self.ctx, target, store, schema, tables, []) as transaction:
+            changed = {each for table in tables for each in _with_lists(schema, table)}
+            with removing_values(self.ctx, target, store, schema, changed, []) as transaction:
                 for name in tables:
                     keys, table = named.in_table(name), schema.tables[name]
                     columns = {column: table["columns"][column] for column in keys}
                     staged = transaction.stage({"name": name, "columns": columns}, pa.table(keys).to_batches())
                     is_named = exists(aliased(staged, "s"), sql.join_on(keys, "t", "s"))
                     is_ours = is_own_row(adapter, schema.name, table) if name in shared else None
-                    chain = StagedTable(adapter, _with_nested(schema, name), {})
-                    transaction.steps += delete_with_children(chain, all_of(is_named, is_ours))
+                    transaction.steps += _deleting(adapter, schema, name, all_of(is_named, is_ours))
                 if quarantined:
                     adapter.delete(REJECTED, sql.among(sql.own("row_key"), quarantined), source_section=self.ctx.name)
                 store.actions.record(self._actions(named, erasure))
@@ -102,17 +106,21 @@ class Erase:
 
     def _find(self, target: Target, store: Store, schema: Schema) -> tuple[Erasure, NamedRows, list[str]]:
         named = NamedRows(self.ctx, target, schema, self.resource, self.pairs)
+        excluded = Fields(self.ctx.source.settings.columns_of(self.resource, "exclude_columns"))
+        if path := next(filter(excluded.covering, named.given), None):
+            raise ConfigError(f"--key: {path!r} is in exclude_columns, so no run could tell those rows; use another")
         if not named.tables:
             require_known(store, self.resource)
         quarantined = [key for name in named.resources for key in self._quarantined(store, named, name)]
-        nested = [each["name"] for table in named.tables for each in _with_nested(schema, table)[1:]]
+        reached = sorted({each for table in named.tables for each in _with_lists(schema, table)})
+        nested = [each["name"] for table in reached for each in _with_nested(schema, table)]
         others = {each["name"] or "" for each in schema.data_tables(seen_data_only=True) if "parent" not in each}
         erasure = Erasure(
             rows={table: _count(target, store, schema, table, named.in_table(table)) for table in named.tables},
-            nested=nested,
+            nested=[table for table in nested if table not in named.tables],
             quarantined=len(quarantined),
             folders=len(Handoff(self.ctx).run_ids()),
-            left=sorted(others.difference(named.tables)),
+            left=sorted(others.difference(reached)),
             old_copies=_OLD_COPIES.get(target.client.config.destination_type, _ANY_OLD_COPIES),
         )
         return erasure, named, quarantined
@@ -145,6 +153,25 @@ class Erase:
                     key_columns=named.key.model_dump_json(),
                     key_digest=digest,
                 )
+
+
+def _deleting(adapter: DestinationAdapter, schema: Schema, table: str, condition: Node) -> Iterator[Node]:
+    """Children first, as they are found through their parents."""
+    sql = adapter.sql
+    for name in _linked_lists(schema, table):
+        ids = select([sql.own("_dlt_id", "t")], sql.table(table, "t"), condition.copy())
+        yield from _deleting(adapter, schema, name, is_in(sql.own("_dlt_root_id", "t"), ids))
+    yield from delete_with_children(StagedTable(adapter, _with_nested(schema, table), {}), condition)
+
+
+def _linked_lists(schema: Schema, table: str) -> list[str]:
+    """Those of its lists with a key of their own whose elements name their row."""
+    lists = keyed_lists(schema, table)
+    return [name for name in lists if "_dlt_root_id" in map(str.lower, schema.get_table_columns(name))]
+
+
+def _with_lists(schema: Schema, table: str) -> list[str]:
+    return [table, *_linked_lists(schema, table)]
 
 
 def _with_nested(schema: Schema, table: str) -> list[Any]:

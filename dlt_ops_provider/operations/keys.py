@@ -14,14 +14,14 @@ from dlt_ops_provider.project.problems import suggest
 from dlt_ops_provider.rows.personal.erased import Key, KeyColumn, KeyFilter
 from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.rows.personal.hashing import HashKey
-from dlt_ops_provider.rows.personal.stored import HASHED_BY, StoredField, applied, stored_fields
+from dlt_ops_provider.rows.personal.stored import HASHED_BY, StoredField, applied, keyed_lists, stored_fields
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.hash_key import hash_key
 from dlt_ops_provider.store.quarantine import QuarantineTable, Selection
 from dlt_ops_provider.store.row_json import decode_row
 from dlt_ops_provider.store.state import SourceState
 from dlt_ops_provider.tables.changes import TEXT, Kind, type_of_column
-from dlt_ops_provider.tables.names import FIELD, plain
+from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.types import ColumnType
 
 
@@ -34,10 +34,11 @@ class NamedRows:
         """The target's pipeline has its state."""
         self._source, self._storage, self._schema, self.resource = ctx.name, target.storage, schema, resource
         state = SourceState.read(target.pipeline.state.get("sources", {}).get(ctx.name, {}))
+        lists = keyed_lists(schema)
         loaded_by = {
             table["name"] or "": {table.get("resource") or "", *state.cursors_by_table.get(table["name"] or "", ())}
             for table in schema.data_tables(seen_data_only=True)
-            if "parent" not in table and FIELD not in table
+            if "parent" not in table and table["name"] not in lists
         }
         self.tables = sorted(name for name, resources in loaded_by.items() if resource in resources)
         self.resources = sorted({resource}.union(*map(loaded_by.__getitem__, self.tables)))

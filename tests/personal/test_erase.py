@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from dlt_ops_provider.destinations.apply.transaction import Transaction
-from dlt_ops_provider.errors import AssertionFailedError, SecretError, StaleRunError
+from dlt_ops_provider.errors import AssertionFailedError, ConfigError, SecretError, StaleRunError
 from dlt_ops_provider.project.window import Window
 from dlt_ops_provider.stages.extract import extract
 from dlt_ops_provider.stages.gate import gate
@@ -95,6 +95,57 @@ def test_an_erased_or_discarded_row_is_no_difference_and_no_repair_reads_it_agai
     assert shop.run().extracted == 0
     assert "1 table(s) equal" in succeeds(shop, "pipeline", "compare", "--repair")
     assert (shop.column("id", "t"), "gone" in everything(shop)) == (["a", "z"], False)
+
+
+def test_the_column_that_tells_an_erased_row_cannot_be_excluded(shop):
+    shop.source(MERGE)
+    shop.run([order(7), order(8)])
+    assert "No stored row has that key" in erase(shop, "name=Gone")
+    assert "No stored row" not in erase(shop, "name=gone")
+    shop.configure(config='resources.orders.exclude_columns = ["name"]')
+    with pytest.raises(ConfigError, match="rows were erased by 'name'"):
+        shop.run()
+    refused = shop.cli("pipeline", "erase", "-s", "shop", "-r", "orders", "--key", "name=kept", "-y")
+    assert ("'name' is in exclude_columns" in refused.output, shop.column()) == (True, [8])
+
+
+def test_a_transformers_erased_row_does_not_return_as_a_digest(shop):
+    code = """
+    people = dlt.resource(fed, name="people", selected=False)
+
+    @dlt.transformer(data_from=people)
+    def orders(person):
+        yield {"name": person["name"]}
+
+    @dlt.source(name="shop")
+    def shop():
+        return people, orders
+    """
+    shop.source(code=code)
+    shop.run(order(7), order(8))
+    erase(shop, "name=gone")
+    shop.configure(config='resources."*".hash_columns = ["name"]')
+    with pytest.raises(ConfigError, match="which its parent now hashes"):
+        shop.run()
+    assert shop.column("name") == ["kept"]
+
+
+def test_a_list_with_a_key_of_its_own_is_hashed_and_erased_with_its_row(everywhere):
+    shop = everywhere
+    shop.source(f"{MERGE}, nested_hints=dict(notes=dict(HINTS, {MERGE}))")
+    shop.run(
+        {"id": 7, "text": "own", "notes": [{"id": 8, "text": "gone", "pin": 1, "tags": ["gone"]}]},
+        {"id": 8, "text": "own", "notes": [{"id": 7, "text": "kept", "pin": 2, "tags": ["kept"]}]},
+    )
+    shop.configure(config='resources.orders = { hash_columns = ["notes.pin"], exclude_columns = ["text"] }')
+    with pytest.raises(AssertionFailedError, match="has loaded in the clear"):
+        shop.run()
+    succeeds(shop, "schema", "accept", "-y")
+    assert "their rows in orders__notes, orders__notes__tags" in erase(shop, "id=7")
+    for _ in range(2):
+        assert shop.query("select id, text, pin from orders__notes") == [(7, "kept", digest("2"))]
+        assert "gone" not in everything(shop)
+        shop.run()
 
 
 def test_a_discarded_row_stays_closed_and_the_ledger_says_who_did_what(everywhere):

@@ -105,6 +105,7 @@ def test_what_would_mix_digests_with_other_values_is_refused(shop, monkeypatch):
         shop.run()
     shop.configure(config=HASH)
     shop.run()
+    assert "COMPRESSION" in shop.query("select sql from duckdb_tables() where table_name = 'orders'")[0][0].upper()
     monkeypatch.setenv("SOURCES__SHOP__HASH_KEY", "another-key")
     with pytest.raises(SecretError, match="hash_key of source 'shop' is not the one"):
         shop.run({**row, "id": 2})

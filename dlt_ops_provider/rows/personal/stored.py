@@ -28,17 +28,32 @@ class StoredField(NamedTuple):
 
 def stored_fields(schema: Schema, root: str) -> Iterator[StoredField]:
     """The columns of a top-level table and of those of its lists, without dlt's own."""
-    prefixes = {root: ""}
+    prefixes, keyed = {root: ""}, keyed_lists(schema, root)
     for name, table in sorted(schema.tables.items(), key=lambda pair: len(pair[0])):
         if table.get("parent") in prefixes:
             parent = table["parent"] or ""
             prefixes[name] = f"{prefixes[parent]}{_path(table, name.removeprefix(f'{parent}__'))}__"
-        elif FIELD in table and name.startswith(f"{root}__"):  # a list with a key of its own
+        elif name in keyed:
             prefixes[name] = f"{plain(name.removeprefix(f'{root}__'))}__"
         if name in prefixes and utils.has_table_seen_data(table):
             for key, column in schema.get_table_columns(name).items():
                 if not key.lower().startswith("_dlt_"):
                     yield StoredField(name, key, column, prefixes[name] + _path(column, key))
+
+
+def keyed_lists(schema: Schema, root: str | None = None) -> list[str]:
+    """The tables of the lists that have a key of their own, to which dlt gives no parent. Those of `root`, or all."""
+    tops = {name: table for name, table in schema.tables.items() if "parent" not in table}
+    roots = {name: table.get("resource") for name, table in tops.items() if root in (None, name)}
+    return [
+        name
+        for name, table in tops.items()
+        if utils.has_table_seen_data(table)
+        and any(
+            name.startswith(f"{above}__") and (FIELD in table or table.get("resource") == resource)
+            for above, resource in roots.items()
+        )
+    ]
 
 
 def applied(schema: Schema | None, table: str, kind: Kind) -> set[str]:

@@ -70,7 +70,8 @@ class Candidates:
                     unknown.discard(row.row_key)
         if unknown:
             raise ConfigError(
-                f"the file has {len(unknown)} row(s) that are not in this quarantine, such as {min(unknown)}"
+                f"the file has {len(unknown)} row(s) that are not in this quarantine, such as {min(unknown)}. "
+                "If rows were erased, purged or hashed since the export, take their lines out, or export again"
             )
         self.resources = set(self._places)
 

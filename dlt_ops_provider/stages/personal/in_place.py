@@ -18,7 +18,7 @@ from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.errors import SchemaError
 from dlt_ops_provider.rows.personal.exclusion import Exclusion
 from dlt_ops_provider.rows.personal.hashing import Hashing, HashKey
-from dlt_ops_provider.rows.personal.stored import StoredField, applied, mark, stored_fields
+from dlt_ops_provider.rows.personal.stored import StoredField, applied, keyed_lists, mark, stored_fields
 from dlt_ops_provider.rows.pipe.read import without_place, without_text
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.hash_key import hash_key
@@ -81,7 +81,8 @@ class InPlace:
         state = self._target.pipeline.state.get("sources", {}).get(self._ctx.name, {})
         for resource, _ in self._changes:  # those digests are of clear values, and have no key
             forget_boundary(state, resource)
-        with removing_values(self._ctx, self._target, self._store, schema, roots, retyped) as transaction:
+        tables = roots.union(*(keyed_lists(schema, root) for root in roots))
+        with removing_values(self._ctx, self._target, self._store, schema, tables, retyped) as transaction:
             updates = [self._replacing(transaction, field, pairs) for field, pairs in mapped if len(pairs)]
             if rejected:
                 updates.append(self._replacing_rejected(transaction, rejected))

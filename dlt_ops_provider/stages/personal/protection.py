@@ -18,7 +18,7 @@ from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.personal.erased import Key, KeyFilter
 from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.rows.personal.hashing import Hashing, HashKey
-from dlt_ops_provider.rows.personal.stored import HASHED_BY, applied, mark, stored_fields
+from dlt_ops_provider.rows.personal.stored import HASHED_BY, applied, keyed_lists, mark, stored_fields
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.sources.context import SourceContext
 from dlt_ops_provider.sources.hash_key import hash_key
@@ -26,6 +26,7 @@ from dlt_ops_provider.stages.restore import Restored
 from dlt_ops_provider.store.quarantine import Declarations, QuarantineTable, Selection
 from dlt_ops_provider.tables.changes import Change, Kind
 from dlt_ops_provider.tables.declared import mode_of, tables_of
+from dlt_ops_provider.tables.names import DIGESTS
 
 
 def require_hashable(ctx: SourceContext, source: DltSource, plan: Plan) -> None:
@@ -58,7 +59,11 @@ class Protection:
 
     def __init__(self, ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> None:
         self._ctx, self._target, self._schema = ctx, target, restored.schema
-        self._tables = tables_of(source, restored.schema)
+        lists = keyed_lists(restored.schema) if restored.schema else []
+        self._tables = {
+            name: [table for table in tables if table not in lists]
+            for name, tables in tables_of(source, restored.schema).items()
+        }
         resources = {each.name: each for each in source.resources.extracted}
         erased = {name: keys for name, keys in restored.removals.erased.items() if name in resources}
         erased_by = {Key.model_validate_json(key).hashed_by for keys in erased.values() for key in keys} - {None}
@@ -66,6 +71,8 @@ class Protection:
         self._key = hash_key(ctx) if hashes else HashKey()
         if erased_by - {self._key.fingerprint}:
             raise self._other_key("rows were erased under, so they would load again")
+        for name, keys in erased.items():
+            self._require_erased_columns(resources[name], keys)
         self.hashing = {name: _hashing(ctx, resource, self._key) for name, resource in resources.items()}
         for name in filter(self.hashing.get, resources):
             for parent in parent_chain(resources[name])[1:]:
@@ -103,6 +110,9 @@ class Protection:
                 loading = {each.path for table in tables for each in stored_fields(schema, table)}
                 self.hashing[name].refuse_misspelt(f"{at}.hash_columns", loading)
             for table in tables:
+                for field in stored_fields(schema, table):
+                    if self.hashing[name].covering(field.path):
+                        field.column[DIGESTS] = True
                 for kind, fields in self._fields(name).items():
                     waiting = {change.column for _, change in self._waiting if change.table == table}
                     mark(schema.tables[table], kind, fields.paths.keys() - waiting, self._key.fingerprint)
@@ -130,6 +140,24 @@ class Protection:
                 f"clear, and {self._target.name} has no adapter to hash it in place; give the resource a new table_name"
             )
         return Change(table=table, column=path, kind=kind)
+
+    def _require_erased_columns(self, resource: DltResource, keys: Collection[str]) -> None:
+        """Refuse a run whose rows would lack the values that others were erased by."""
+        at = f"sources.{self._ctx.name}.dlt_ops.resources.{resource.name}"
+        own, *parents = (_hashing(self._ctx, each, None) for each in parent_chain(resource))
+        for column in (column for key in keys for column in Key.model_validate_json(key).columns):
+            path = column.path
+            if self._ctx.reader.exclusions[resource.name].covering(path):
+                raise ConfigError(
+                    f"{at}.exclude_columns: rows were erased by {path!r}, and without it they would load again. "
+                    "Put it in hash_columns instead"
+                )
+            if not column.is_hashed and own.covering(path) and any(each.covering(path) for each in parents):
+                raise ConfigError(
+                    f"{at}.hash_columns: rows were erased by their clear {path!r}, which its parent now hashes, so "
+                    "they would load again. Delete their lines in _dlt_ops_actions, run and accept the change, and "
+                    "erase them again before the next run"
+                )
 
     def _require_as_hashed(self, resource: str, table: str) -> None:
         if not (self._schema and (hashed := applied(self._schema, table, Kind.HASHED))):
