@@ -22,9 +22,7 @@ from dlt_ops_provider.errors import AssertionFailedError, IsolatedError
 from dlt_ops_provider.operations.history import read_history
 from dlt_ops_provider.store.quarantine import RowState, Selection
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.xdist_group("pages")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pages")]
 
 MARKUP = "<script>'\"</script>"
 QUARANTINE = 'on_failure = "quarantine"\ncolumns.id = { positive = true }\ncolumns.note = { max_length = 3 }'
