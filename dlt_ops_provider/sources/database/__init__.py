@@ -118,7 +118,10 @@ class DatabaseReader(Reader):
             if named := self.config.settings.resources.get(name):
                 self._require_columns(f"{name}.hash_columns", named.hash_columns, table.c.keys())
             cursor = cursor_of(resource)
-            for column in (*key_of(resource), *([cursor_column(cursor.cursor_path) or ""] if cursor else [])):
+            needed = list(key_of(resource))
+            if cursor:
+                needed.append(cursor_column(cursor.cursor_path) or "")
+            for column in needed:
                 if column in self._excluded[name]:
                     raise ConfigError(f"{at}.exclude_columns: {column!r} is its key or its cursor")
                 if column not in table.c:

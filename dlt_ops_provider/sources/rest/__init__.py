@@ -91,7 +91,9 @@ def check_responses(source: DltSource, reader: Reader) -> None:
                 f"resource {name!r}: {{incremental.last_value}} moves on with each parent's rows, so those of the next "
                 "parent would be missed; use {incremental.start_value}"
             )
-        included = [f"_{parent.name}_{each}" for each in arguments["include_from_parent"]] if parent else []
+        included = []
+        if parent:
+            included = [f"_{parent.name}_{each}" for each in arguments["include_from_parent"]]
         endpoint = Endpoint(
             source=config.name,
             resource=name,
