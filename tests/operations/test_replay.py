@@ -10,6 +10,8 @@ from dlt_ops_provider.testing.faults import dying_before_commit
 from dlt_ops_provider.testing.projects import ORDER_MODEL
 from dlt_ops_provider.testing.suite.replays import at_most, open_ids, order, replay
 
+pytestmark = pytest.mark.slow
+
 CURSOR = 'cursor=dlt.sources.incremental("at")'
 UNIQUE = 'unique_columns = { value = ["id"], on_failure = "quarantine" }\n'
 

@@ -17,6 +17,8 @@ from dlt_ops_provider.testing.projects import Workshop
 from tests.harness.lake import Lake
 from tests.harness.personal import HOLD, MERGE, digest, everything, succeeds
 
+pytestmark = pytest.mark.slow
+
 JANUARY = Window(start=datetime(2026, 1, 1, tzinfo=UTC), end=datetime(2026, 2, 1, tzinfo=UTC))
 
 

@@ -14,6 +14,8 @@ from dlt_ops_provider.stages.preflight import preflight
 from dlt_ops_provider.testing.forms import FORMS, every_form
 from dlt_ops_provider.testing.projects import ORDER_MODEL
 
+pytestmark = pytest.mark.slow
+
 HOLD = 'schema = { on_failure = "quarantine" }'
 COUNT_MODEL = 'class Order(pydantic.BaseModel):\n    model_config = {"extra": "forbid"}\n    id: int\n    n: int\n'
 with_and_without_model = pytest.mark.parametrize("hints", ["", "columns=Order"], ids=["inferred", "model"])

@@ -8,6 +8,8 @@ import sqlalchemy
 from dlt_ops_provider.errors import AssertionFailedError, ConfigError, IsolatedError, OwnershipError
 from dlt_ops_provider.testing.projects import Workshop
 
+pytestmark = pytest.mark.slow
+
 CURSOR = 'resources.t.cursor = "n"\n'
 REMOVE = 'resources.t.deletes = "remove"\n'
 HOLD = 'assertions.t.columns.v = { non_negative = true, on_failure = "quarantine" }\n'
