@@ -9,7 +9,7 @@ export SNOWFLAKE_DISABLE_PLATFORM_DETECTION := true
 # Installs skip compiling, which is half of their time, so the modules in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo airflow up down test lint dags-test tools test-services test-install chaos bench format clean
+.PHONY: install demo airflow up down test lint dags-test tools test-services test-long test-install chaos bench format clean
 
 install: .venv/.installed
 
@@ -47,7 +47,10 @@ tools:
 # A third worker, as these tests often wait for a server.
 test-services: .venv/.services tools
 	scripts/install_providers.sh
-	$(BIN)/pytest -m "services or slow" -n 3 --dist loadgroup --durations 5
+	$(BIN)/pytest -m "(services or slow) and not long" -n 3 --dist loadgroup --durations 5
+
+test-long: .venv/.services tools
+	$(BIN)/pytest -m long -n 2
 
 test-install: install
 	$(BIN)/pytest -m install

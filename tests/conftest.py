@@ -8,6 +8,8 @@ os.environ.update(
     SNOWFLAKE_DISABLE_PLATFORM_DETECTION="true",
 )
 
+from zlib import crc32
+
 import pytest
 from hypothesis import settings
 
@@ -15,6 +17,7 @@ from dlt_ops_provider.project import redaction
 from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.warehouses import DuckDB
 from tests.harness.bigquery import BigQuery, bigquery_service
+from tests.harness.destinations import LAKES
 from tests.harness.postgres import Postgres
 from tests.harness.servers import postgres_server, s3_server
 from tests.harness.snowflake import Snowflake, snowflake_service
@@ -101,3 +104,14 @@ ELSEWHERE = [pytest.param(name, marks=pytest.mark.services) for name in ("postgr
 def anywhere(request, tmp_path):
     """A project on each database."""
     return Workshop(tmp_path / "project", request.getfixturevalue(f"{request.param}_warehouse"))
+
+
+def pytest_itemcollected(item):
+    """CI has no time for each test on both emulators, or on each format of a lake, so these take turns."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    if "model" in item.name:
+        return
+    for fixture, names in (("anywhere", ("bigquery", "snowflake")), ("warehouse", LAKES)):
+        turn = names[(crc32(item.originalname.encode()) + 1) % len(names)]
+        if parameters.get(fixture) in names and parameters[fixture] != turn:
+            item.add_marker(pytest.mark.long)

@@ -25,3 +25,15 @@ jobs:
       - run: make install
       - run: .venv/bin/python -m pip install --upgrade ${{ matrix.packages }}
       - run: make test dags-test
+
+  long:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: |
+            3.13
+            3.11
+      - run: make test-long

@@ -11,7 +11,8 @@ import pytest
     "destination",
     [
         pytest.param("duckdb", marks=pytest.mark.slow),
-        *(pytest.param(name, marks=pytest.mark.services) for name in ("postgres", "parquet", "iceberg", "delta-s3")),
+        *(pytest.param(name, marks=pytest.mark.services) for name in ("postgres", "delta-s3")),
+        *(pytest.param(name, marks=[pytest.mark.services, pytest.mark.long]) for name in ("parquet", "iceberg")),
     ],
 )
 def test_counts_stay_exact_under_kills(destination, pytestconfig):
