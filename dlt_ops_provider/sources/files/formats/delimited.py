@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -85,15 +84,11 @@ class Csv(Format):
             log.info("%s: its rows start after line %s", path, header.end)
         lines.put_back(sample)
         lines.skip_to(max(header.end, content.file.known_lines))
-        for part in _read_ahead(self._parts(path, header, lines)):
-            yield self._typed(path, header, part) if isinstance(part, _Block) else part
-
-    def _parts(self, path: str, header: Header, lines: Lines) -> Iterator[_Block | Batch]:
         while block := lines.take():
-            if plain := self._by_arrow(header, block, lines.count):
-                yield plain
-            else:
-                yield from self._by_python(path, header, block, lines)
+            plain = self._by_arrow(header, block, lines.count)
+            parts = [plain] if plain else self._by_python(path, header, block, lines)
+            for part in parts:
+                yield self._typed(path, header, part) if isinstance(part, _Block) else part
 
     def _by_arrow(self, header: Header, block: list[str], last: int) -> _Block | None:
         dialect = self._dialect_of(header)
@@ -218,15 +213,6 @@ class _Feed:
             raise StopIteration
         self.at += 1
         return self._block[self.at - 1]
-
-
-def _read_ahead(parts: Iterator[_Block | Batch]) -> Iterator[_Block | Batch]:
-    """Unpack and split the next block while this one is typed, checked and written. Codecs and Arrow free the GIL."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(lambda: next(parts, None))
-        while (part := coming.result()) is not None:
-            coming = thread.submit(lambda: next(parts, None))
-            yield part
 
 
 def _records(
