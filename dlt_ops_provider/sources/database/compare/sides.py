@@ -176,6 +176,8 @@ class CopiedTable:
         columns = [part, verbatim(bucket), count_rows(), verbatim(digest)]
         query = self._select(columns, exp.or_(*parts))
         with self._asking():
+            if self.hashes_rows:  # compiling the query takes longer than it saves
+                self.adapter.execute("SET jit = off")
             return _sums(self.adapter.run(query.group_by(exp.Literal.number(1), exp.Literal.number(2), copy=False)))
 
     def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Node:
