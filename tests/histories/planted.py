@@ -85,9 +85,9 @@ FAULTS = [
     ),
     Fault(
         "a key that is gone upstream stays open in quarantine",
-        "sources/database/deletes.py",
-        "        if len(quarantined):",
-        "        if False:",
+        "sources/database/compare/deletes.py",
+        "    if len(left):",
+        "    if False:",
         (SOURCES, CODE),
     ),
 ]
