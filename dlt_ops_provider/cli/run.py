@@ -61,10 +61,11 @@ def run(
         end_run(open_source(name), failed(request, "preflight", error))
         raise
 
-    from dlt_ops_provider.stages.runner import run_stages
-
     terminal = Terminal(quiet=as_json)
     ctx = open_source(name, terminal)
+
+    from dlt_ops_provider.stages.runner import run_stages
+
     source = ctx.source
     if not source.problems:
         click.echo(f"{name} → {source.destination}, dataset {dataset or source.dataset}", err=as_json)

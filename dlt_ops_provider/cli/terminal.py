@@ -16,6 +16,7 @@ import click
 
 from dlt_ops_provider.environment import EnvironmentBuildError, run_in_child
 from dlt_ops_provider.errors import DltOpsError, SourceError
+from dlt_ops_provider.process.garbage import importing
 from dlt_ops_provider.project import Project
 from dlt_ops_provider.project.host import Host
 from dlt_ops_provider.project.output import redacting_output, redacting_prints, unredacted
@@ -128,7 +129,8 @@ class Application(click.Group):
 
 
 def open_source(name: str, host: Host | None = None) -> "SourceContext":
-    from dlt_ops_provider.sources.context import SourceContext
+    with importing():
+        from dlt_ops_provider.sources.context import SourceContext
 
     return SourceContext(open_project(), name, host or Host())
 

@@ -43,6 +43,10 @@ def manager() -> pluggy.PluginManager:
     return plugins
 
 
+def is_built_in(offer: PluginEntry | None) -> bool:
+    return offer is not None and offer.target.startswith("dlt_ops_provider.")
+
+
 @dataclass(frozen=True)
 class PluginStatus:
     axis: PluginKind
@@ -98,18 +102,21 @@ class Registry:
                 f"repair or uninstall {offer.distribution}"
             ) from error
 
-    def statuses(self) -> list[PluginStatus]:
-        """Load every plugin in use. Where the project picks one of several with a name, the others are not imported."""
+    def statuses(self, *, load_built_in: bool = True) -> list[PluginStatus]:
+        """Load every plugin in use. Where the project picks one of several with a name, the others are not imported.
+
+        Without `load_built_in`, our own are taken to work, which spares a run the destinations that it does not use.
+        """
         found = []
         for axis in get_args(PluginKind):
             offers, picks = self.offers(axis), self.picks.get(axis, {})
-            found += [self._status(offer) for offer in offers]
+            found += [self._status(offer, load=load_built_in or not is_built_in(offer)) for offer in offers]
             for name in sorted(picks.keys() - {offer.name for offer in offers}):
                 error = f"no such plugin is installed; install {picks[name]} or drop the pick"
                 found.append(PluginStatus(axis, name, None, "stale pick", f"dlt_ops.plugins.{axis}.{name}: {error}"))
         return found
 
-    def _status(self, offer: PluginEntry) -> PluginStatus:
+    def _status(self, offer: PluginEntry, *, load: bool) -> PluginStatus:
         axis, name = offer.axis, offer.name
         try:
             if self.choose(axis, name) is not offer:
@@ -118,7 +125,8 @@ class Registry:
             picked = name in self.picks.get(axis, {})
             return PluginStatus(axis, name, offer, "stale pick" if picked else "collision", str(error))
         try:
-            self.load(axis, name)
+            if load:
+                self.load(axis, name)
         except PluginError as error:
             return PluginStatus(axis, name, offer, "broken", str(error))
         return PluginStatus(axis, name, offer, "ok")

@@ -20,3 +20,18 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Collect no garbage during the block, and count what it made as old, so that later passes leave it alone."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # into the oldest generation, without a pass
+        if was_enabled:
+            gc.enable()

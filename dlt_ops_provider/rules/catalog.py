@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from dlt_ops_provider.plugins import Registry
-from dlt_ops_provider.plugins.registry import PluginStatus
+from dlt_ops_provider.plugins.registry import PluginStatus, is_built_in
 from dlt_ops_provider.project import Project, Source
 from dlt_ops_provider.project.problems import Problem, suggest
 from dlt_ops_provider.rules.spec import RuleSpec
@@ -35,10 +35,10 @@ class Catalog:
     plugins: list[PluginStatus] = field(default_factory=list)
 
     @classmethod
-    def load(cls, registry: Registry) -> Self:
-        catalog = cls(plugins=registry.statuses())
+    def load(cls, registry: Registry, *, load_built_in: bool = True) -> Self:
+        catalog = cls(plugins=registry.statuses(load_built_in=load_built_in))
         # Ours go first, so that a clash of ids is blamed on the other plugin.
-        for position, status in sorted(enumerate(catalog.plugins), key=lambda entry: not _is_ours(entry[1])):
+        for position, status in sorted(enumerate(catalog.plugins), key=lambda entry: not is_built_in(entry[1].offer)):
             if status.axis != "validators" or status.state != "ok":
                 continue
             if fault := catalog._add(registry, status.name):
@@ -84,7 +84,3 @@ class Catalog:
             rules[spec.id] = Rule(spec, plugin)
         self.rules = rules
         return None
-
-
-def _is_ours(status: PluginStatus) -> bool:
-    return bool(status.offer and status.offer.target.startswith(f"{__package__}."))

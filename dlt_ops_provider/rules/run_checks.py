@@ -17,7 +17,7 @@ from dlt_ops_provider.sources.context import SourceContext
 def enforce(ctx: SourceContext) -> None:
     """Refuse broken plugins, unknown rule ids, missing backends and sinks, and checkpoints without an adapter."""
     project, source, registry = ctx.project, ctx.source, ctx.registry
-    catalog = Catalog.load(registry)
+    catalog = Catalog.load(registry, load_built_in=False)
     if catalog.faults:
         raise PluginError("\n".join(str(status.error) for status in catalog.faults))
     if unknown := [*catalog.unknown_switches(project), *catalog.unknown_exemptions(source)]:

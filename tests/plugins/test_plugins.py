@@ -41,6 +41,17 @@ def test_loading_every_plugin_does_not_import_airflow():
     assert subprocess.run([sys.executable, "-c", dedent(code)]).returncode == 0
 
 
+def test_a_run_imports_no_destination_but_its_own(shop, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    shop.source()
+    shop.feed({"id": 1})
+    with shop.spawn("pipeline", "run", "-s", "shop", "-y") as process:
+        imports = process.stdout.read()
+    assert shop.column() == [1]
+    assert "dlt_ops_provider.destinations.apply" in imports
+    assert not re.findall(r"dlt_ops_provider\.destinations\.(?:lake|bigquery|snowflake|postgres)\S*", imports)
+
+
 def test_a_collision_is_an_error_until_one_is_picked(site, install, faulty, shop):
     install(site)
     faulty("", destination="sqlalchemy = dlt_ops_provider:DestinationAdapter")

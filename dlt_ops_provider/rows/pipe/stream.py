@@ -7,7 +7,7 @@ from typing import Any
 
 import dlt
 from dlt.common.libs.pyarrow import PyToArrowConversionException
-from dlt.extract import DltSource
+from dlt.extract import DltResource, DltSource
 from dlt.extract.exceptions import ResourceExtractionError
 from dlt.pipeline.exceptions import PipelineStepFailed
 
@@ -86,7 +86,8 @@ def stream(
 
     if source.schema.name not in pipeline.schemas:  # or dlt would keep the package's own, and overwrite it in place
         use_schema(pipeline, source.schema.clone())
-    epilogue = DltSource(source.schema.clone(), source.section, [dlt.resource(finish(), name=_EPILOGUE)])
+    last = DltResource.from_data(finish(), _EPILOGUE, source.section)  # `dlt.resource` would search every module
+    epilogue = DltSource(source.schema.clone(), source.section, [last])
     try:
         with rare_collections(), isolating_errors(carry_on) if on_error else nullcontext():
             info = pipeline.extract([source, epilogue])
