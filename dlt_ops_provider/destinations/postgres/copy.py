@@ -14,7 +14,7 @@ from dlt_ops_provider.destinations.postgres import binary
 from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.process.stopping import on_stop
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE, _CHUNKS_AHEAD = 10_000, 2 << 20, 3
+_ROWS_AT_ONCE, _BYTES_AT_ONCE, _CHUNKS_AHEAD = 20_000, 4 << 20, 3
 
 
 def copy(sql_client: Any, table: str, batches: Iterable[Any], second: Any = None) -> int:

@@ -18,7 +18,8 @@ from dlt_ops_provider.sources.database.columns import Column, column_for
 SESSION = (
     "SET LOCAL TIME ZONE 'UTC'; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; "
     "SET LOCAL extra_float_digits = 3; SET LOCAL bytea_output = hex; SET LOCAL client_encoding = 'UTF8'; "
-    "SET LOCAL idle_in_transaction_session_timeout = 0"
+    "SET LOCAL idle_in_transaction_session_timeout = 0; "
+    "SET LOCAL jit = off"  # compiling one of our queries takes longer than it saves
 )
 _BLOCK = 4 << 20  # about what the sockets hold, so that the server goes on sending while a block is worked on
 _PAUSE = 0.002
