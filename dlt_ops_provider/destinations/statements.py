@@ -14,7 +14,6 @@ from sqlglot import exp
 from dlt_ops_provider.destinations.sql import Node, Sql, all_of, delete, insert, select, storable, update
 from dlt_ops_provider.dlt_bridge import alchemy
 
-_VALUES_PER_QUERY = 5000
 _ROWS_PER_INSERT = 200
 ROWS_PER_BATCH = 20_000
 
@@ -25,6 +24,8 @@ class SqlDataset:
     text_type: ClassVar[str] = "TEXT"
     decimal_type: ClassVar[str] = "DECIMAL(38, 9)"
     """What a cursor's text, such as "1767225600.25", is cast to."""
+    most_parameters: ClassVar[int] = 5000
+    """In one query."""
 
     def __init__(self, client: SqlJobClientBase) -> None:
         self.client = client
@@ -117,8 +118,8 @@ class SqlDataset:
         names, values = [f"t.{self.quote(name)}" if name else "NULL" for name in columns], list(firsts)
         query = f"SELECT {', '.join(names)} FROM {self.stored_table(table)} AS t WHERE {names[0]} IN"
         rows: list[Sequence[Any]] = []
-        for start in range(0, len(values), _VALUES_PER_QUERY):
-            chunk = values[start : start + _VALUES_PER_QUERY]
+        for start in range(0, len(values), self.most_parameters):
+            chunk = values[start : start + self.most_parameters]
             rows += self.execute(f"{query} ({', '.join(['%s'] * len(chunk))})", *chunk)
         return rows
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import cached_property, lru_cache
 from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
@@ -72,14 +72,6 @@ class QuarantinedRow(BaseModel):
     id: str | None = None
     """Its `_dlt_id`. Unlike `row_key`, which is a hash of its values, this cannot confirm a guess at a masked one."""
     is_repaired: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_defaults(cls, row: dict[str, Any]) -> dict[str, Any]:
-        """A page reads the table as it is, and cannot upgrade it."""
-        state = RowState.REPLAYED if row.get("replayed_at") else RowState.OPEN
-        defaults = {"state": state, "first_rejected_at": row["rejected_at"]}
-        return defaults | {name: value for name, value in row.items() if value is not None}
 
     @property
     def declarations(self) -> Declarations:
@@ -283,7 +275,11 @@ class QuarantineTable:
         return self._select(list(map(self.column, self._fields.values())), selection).order_by(*by)
 
     def _parse(self, row: Any) -> QuarantinedRow:
-        return QuarantinedRow(**dict(zip(self._fields, row, strict=True)))
+        """With defaults for what an earlier format lacks, as a page reads the table as it is and cannot upgrade it."""
+        found = {name: value for name, value in zip(self._fields, row, strict=True) if value is not None}
+        found.setdefault("state", RowState.REPLAYED if "replayed_at" in found else RowState.OPEN)
+        found.setdefault("first_rejected_at", found["rejected_at"])
+        return QuarantinedRow.model_validate(found)
 
     def _text(self, name: str) -> Node:
         return coalesce(self.column(name), self._sql.value(""))

@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -109,14 +108,23 @@ def _key(parts: list[Any]) -> str:
 
 def decode_row(plain: Any, row_types: str | None) -> Any:
     """Restore the types in a parsed `row_json`. A value that someone has edited into another form stays as it is."""
-    for path, kind in json.loads(row_types or "[]"):
-        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
-            holder = reduce(getitem, path[:-1], plain)
-            if isinstance(holder[path[-1]], str):
-                holder[path[-1]] = _FROM_TEXT[kind](holder[path[-1]])
+    for within, key, from_text in _conversions(row_types):
+        try:
+            holder = reduce(getitem, within, plain)
+            if isinstance(holder[key], str):
+                holder[key] = from_text(holder[key])
+        except (LookupError, TypeError, ValueError, ArithmeticError):
+            continue
     return plain
 
 
+@lru_cache(maxsize=256)
+def _conversions(row_types: str | None) -> tuple[tuple[Path, str | int, Callable[[str], object]], ...]:
+    types = json.loads(row_types or "[]")
+    return tuple((tuple(path[:-1]), path[-1], _FROM_TEXT[kind]) for path, kind in types if path and kind in _FROM_TEXT)
+
+
+@lru_cache(maxsize=256)
 def form_of(row_types: str | None) -> tuple[Form, bool]:
     """How a row was yielded, and whether that is certain. Format 1 recorded only whether it came in a table."""
     marks = [mark for path, mark in json.loads(row_types or "[]") if not path]

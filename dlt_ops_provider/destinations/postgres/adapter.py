@@ -38,6 +38,7 @@ class PostgresAdapter(DestinationAdapter):
     staging_kind = "UNLOGGED TABLE"  # a temporary one would take a right on the database
     keeps_nul = False
     most_columns = 1590  # of 1,600, with room for those of dlt
+    most_parameters = 50_000
     views_block = True
     has_comments = True
 

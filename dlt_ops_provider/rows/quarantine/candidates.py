@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +20,8 @@ from dlt_ops_provider.store.row_json import decode_row
 from dlt_ops_provider.store.row_secrets import has_new_mask, has_placeholder, restore, unmask
 
 log = logging.getLogger(__name__)
+
+_PAGE_BYTES, _BYTES_BESIDE_JSON = 10_000_000, 500
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Candidate:
     @property
     def digests(self) -> frozenset[str]:
         """The hashed paths at which the row still has a digest, because no repair has given a clear value."""
-        if not (known := self.stored.declarations).hashed:
+        if not (self.stored.declared and (known := self.stored.declarations).hashed):
             return frozenset()
         fields = Fields(known.hashed, known.aliases)
         stored = fields.found_in(self.original or self.row)
@@ -107,6 +109,19 @@ class Candidates:
                 yield _candidate(stored, self._wanted.repair_of(stored))
 
 
+def in_pages(candidates: Iterable[Candidate]) -> Iterator[list[Candidate]]:
+    """Pages are large, as each may cost a scan of its table, and have fewer rows where those are long."""
+    page, size = [], 0
+    for each in candidates:
+        page.append(each)
+        size += len(each.stored.row_json) + _BYTES_BESIDE_JSON
+        if size >= _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
+
+
 def _candidate(stored: QuarantinedRow, repair: Row | None) -> Candidate:
     original, row_types, obstacle = json.loads(stored.row_json), stored.row_types, None
     if stored.row_shown:
@@ -119,7 +134,7 @@ def _candidate(stored: QuarantinedRow, repair: Row | None) -> Candidate:
             f"it held a secret ({', '.join(stored.declarations.secrets) or 'of a Connection'}) that has changed or is "
             "not set here; export the row, put a value in the place of ***, and replay it with --from-file"
         )
-    elif stored.shown_json != stored.row_json and has_new_mask(row, original):
+    elif repair is not None and stored.shown_json != stored.row_json and has_new_mask(row, original):
         obstacle = "an edited value still has *** for a secret; put a value in its place, or leave that field unedited"
     is_repaired = row != original
     return Candidate(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache
-from itertools import groupby, islice
+from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 from dlt.extract import DltResource, DltSource
@@ -28,7 +28,7 @@ from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.rows.pipe.processor import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates
+from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates, in_pages
 from dlt_ops_provider.rows.quarantine.index import existing_rows
 from dlt_ops_provider.rows.quarantine.superseding import OpenRows, superseded_in_replay
 from dlt_ops_provider.store.files import FileRecords
@@ -38,8 +38,10 @@ from dlt_ops_provider.tables.load import BackfillOrReplay, TableLoad
 from dlt_ops_provider.tables.values import Cause
 from dlt_ops_provider.tables.write_mode import WriteMode
 
-_PAGE = 5000
 _QUARANTINE = Policy(on_failure="quarantine")
+
+_Lookup = Callable[[tuple[str, ...]], list[list[Version]]]
+"""For each row of a page, the versions of the table's rows that have its values in some columns."""
 
 
 def row_by_row(plan: Plan, resources: Sequence[str]) -> Plan:
@@ -153,7 +155,7 @@ class Replay:
 
         for name in resources:
             for _, rows in groupby(self._loadable(name), kind):
-                while page := list(islice(rows, _PAGE)):
+                for page in in_pages(rows):
                     yield DataItemWithMeta(Tag(page[0].version._replace(value=None, place=0)), _Page(name, page))
 
     def _loadable(self, resource: str) -> Iterator[Candidate]:
@@ -226,11 +228,13 @@ class Replay:
         left_out: dict[int, str | None] = dict.fromkeys(validated.discarded, "its contract would discard it")
         if step.erased:
             left_out |= dict.fromkeys(step.erased.find(filtered.typed), "its key has been erased")
-        left_out |= _failing_as_digests(step, page)
+        if page[0].digests:
+            left_out |= _failing_as_digests(step, page)
         if table_schema := _table_of(step, filtered):
             rows = step.hashing.hashed(filtered.typed)
-            left_out = dict(self._duplicates(step, table_schema, page, rows)) | left_out
-            left_out |= self._outdated(step, table_schema, page, rows)
+            existing = self._lookup(step, table_schema, page, rows)
+            left_out = dict(_duplicates(step, table_schema, page, existing)) | left_out
+            left_out |= self._outdated(step, table_schema, page, rows, existing)
         for at, reason in left_out.items():
             if reason:
                 self._leave_open(reason, [page[at]])
@@ -240,8 +244,14 @@ class Replay:
         step.extracted += len(page) - len(left_out)
         return [each for at, each in enumerate(page) if at not in left_out], filtered.without(left_out)
 
+    def _lookup(self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch) -> _Lookup:
+        """Each lookup may scan the table, so a key that is also checked as `unique` is looked up once."""
+        version = step.processor.quarantine.identity(WriteMode.of(table_schema.table), table_schema).version
+        ranks = self._file_ranks() if page[0].version.file_rank else None
+        return cache(partial(existing_rows, self._target, table_schema, rows, version=version, file_ranks=ranks))
+
     def _outdated(
-        self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch
+        self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch, existing: _Lookup
     ) -> Iterator[tuple[int, str | None]]:
         """The rows that are older than the table's, with None; and those that may be, with why they stay open.
 
@@ -261,19 +271,20 @@ class Replay:
             rekeyed = {
                 at for at, key in enumerate(found["row_id"].to_pylist()) if page[at].is_repaired and key != before[at]
             }
-        key, ranks = mode.key or mode.merge_key, self._file_ranks() if page[0].version.file_rank else None
-        existing = existing_rows(self._target, table_schema, rows, key, identity.version, ranks)
         is_replaced = mode.disposition == "replace" or (mode.deletes == "table" and not mode.key)
         may_be_deleted = mode.hard_delete and not page[0].stored.violations  # 0.1.0 did not follow deletions
-        for at, others in enumerate(existing):
-            own = page[at].version._replace(value=values[at] if mode.key else None)
-            own, *others = comparable([own, *(self._as_loaded(each, own.file_rank) for each in others)])
-            if any(each.is_newer(own, highest_wins=identity.highest_wins) for each in others):
+        for at, others in enumerate(existing(mode.key or mode.merge_key)):
+            if others and self._is_older(page[at], values[at] if mode.key else None, others, identity):
                 yield at, None if mode.key else "a later load has replaced the rows of its merge key"
             elif is_replaced and self._latest_load(table_schema) > load_id:
                 yield at, "the table has been replaced since it was rejected"
             elif not others and (at in rekeyed or (may_be_deleted and self._latest_load(table_schema) > load_id)):
                 yield at, "its key is not in the table, and another load may have deleted it"
+
+    def _is_older(self, row: Candidate, value: str | None, others: Sequence[Version], identity: Identity) -> bool:
+        own = row.version._replace(value=value)
+        own, *loaded = comparable([own, *(self._as_loaded(each, own.file_rank) for each in others)])
+        return any(each.is_newer(own, highest_wins=identity.highest_wins) for each in loaded)
 
     def _as_loaded(self, version: Version, file_rank: int) -> Version:
         """The version of a table's row, ready to compare with a replayed one.
@@ -284,23 +295,6 @@ class Replay:
         if version.load_id in self._replays:
             return version._replace(load_id="")
         return version.in_window(self._windows.get(version.load_id))
-
-    def _duplicates(
-        self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch
-    ) -> Iterator[tuple[int, str | None]]:
-        """The rows that would fail `unique` beside the rows that they came with."""
-        mode = WriteMode.of(table_schema.table)
-        for assertion in step.processor.engine.assertions:
-            columns = assertion.check.columns
-            if (
-                isinstance(assertion.check, KeyCheck)
-                and assertion.policy == _QUARANTINE
-                and not mode.is_merged_by(columns)
-            ):
-                for at, others in enumerate(existing_rows(self._target, table_schema, rows, columns, None)):
-                    stored = page[at].stored
-                    if any(assertion.type in stored.checks or each.load_id == stored.load_id for each in others):
-                        yield at, f"it fails {assertion.key} against the table"
 
     def _leave_open(self, reason: str, rows: Iterable[Candidate]) -> None:
         for each in rows:
@@ -322,6 +316,20 @@ class Replay:
             return max(
                 (each for (each,) in adapter.run(query.distinct()) if each not in (None, *self._replays)), default=""
             )
+
+
+def _duplicates(
+    step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], existing: _Lookup
+) -> Iterator[tuple[int, str | None]]:
+    """The rows that would fail `unique` beside the rows that they came with."""
+    mode = WriteMode.of(table_schema.table)
+    for assertion in step.processor.engine.assertions:
+        columns = assertion.check.columns
+        if isinstance(assertion.check, KeyCheck) and assertion.policy == _QUARANTINE and not mode.is_merged_by(columns):
+            for at, others in enumerate(existing(tuple(columns))):
+                stored = page[at].stored
+                if any(assertion.type in stored.checks or each.load_id == stored.load_id for each in others):
+                    yield at, f"it fails {assertion.key} against the table"
 
 
 def _failing_as_digests(step: RowStep, page: Sequence[Candidate]) -> Iterator[tuple[int, str]]:

@@ -111,10 +111,11 @@ def superseded(part: Part, stored: Any, rejected: Any, passed: Any, load_id: str
 def superseded_in_replay(part: Part, stored: Any, closed: Mapping[str, RowState]) -> Iterator[str]:
     """A replayed row keeps the version that it was rejected with, and so can lose to another of the same replay."""
     replayed = {key for key, state in closed.items() if state == RowState.REPLAYED}
-    for rows in _versions_by_id(stored, having(stored, "row_key", replayed)["row_id"]).values():
-        if len(rows) > 1:
-            older = _older(part, rows, [version for key, version in rows if key in replayed])
-            yield from (key for key in older if part.has_versions or key not in replayed)
+    counts = pc.value_counts(stored["row_id"].drop_null())
+    repeated = pa.chunked_array([counts.field("values").filter(pc.greater(counts.field("counts"), 1))])
+    for rows in _versions_by_id(stored, repeated).values():
+        if landing := [version for key, version in rows if key in replayed]:
+            yield from (key for key in _older(part, rows, landing) if part.has_versions or key not in replayed)
 
 
 def _versions_by_id(rows: Any, ids: Any) -> dict[str, list[tuple[str, Version]]]:
