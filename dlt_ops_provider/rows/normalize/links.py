@@ -50,6 +50,7 @@ class _Parent:
     handed_down: dict[str, Any]
     root: TableSchema
     owners: NDArray[np.int64]
+    has_random_ids: bool = False
 
 
 def link(
@@ -80,8 +81,12 @@ def link(
         else:
             root, owners = table_schema, np.cumsum(kept) - 1
             own[name("_dlt_load_id")] = pa.repeat(load_id, len(frame))
+        is_random = parent.has_random_ids if parent and table_schema.is_nested else _takes_random_ids(table_schema)
+        given = columns.arrays.get(name("_dlt_id"))
         if with_ids or parent or name("_dlt_id") in table_schema.columns:
-            own[name("_dlt_id")] = _ids(batch, columns, kept, own.get(name("_dlt_parent_id")))
+            parent_ids = own.get(name("_dlt_parent_id"))
+            ids = _random_ids(len(frame)) if is_random else _hashed_ids(batch, columns, kept, parent_ids)
+            own[name("_dlt_id")] = ids if given is None else pc.coalesce(given, ids)
         if parent and not table_schema.is_nested:
             own |= _root_key(conformed.tables[0].frame.table_schema, top, frame.roots)
         arrays = {**columns.arrays, **_evolve(columns, kept), **own}
@@ -89,7 +94,9 @@ def link(
             top = arrays
         inherited = propagated(table_schema.dataset.schema, table_schema.name, is_root=not table_schema.is_nested)
         handed_down |= {below: arrays[column] for column, below in inherited.items() if column in arrays}
-        parents[id(frame)] = _Parent(kept, own.get(name("_dlt_id")), handed_down, root, owners)
+        parents[id(frame)] = _Parent(
+            kept, own.get(name("_dlt_id")), handed_down, root, owners, is_random and given is None
+        )
         table = pa.table(arrays)
         yield Rows(table_schema, _commit(columns, table if kept.all() else table.filter(kept), own), root, owners[kept])
 
@@ -141,25 +148,25 @@ def _commit(columns: Columns, table: Any, own: Mapping[str, Any]) -> Any:
     return table
 
 
-def _ids(batch: Batch, columns: Columns, kept: Mask, parent_ids: Any) -> Any:
-    frame, table_schema = columns.frame, columns.frame.table_schema
-    schema, given = table_schema.dataset.schema, columns.arrays.get(table_schema.dataset.own("_dlt_id"))
-    is_merge = table_schema.table.get("write_disposition") == "merge"
+def _takes_random_ids(root: TableSchema) -> bool:
+    """If so, its nested tables do too. dlt would hash each parent's id, which is slower and no less random."""
+    is_merge = root.table.get("write_disposition") == "merge"
+    return not is_merge or get_root_row_id_type(root.dataset.schema, root.name) == "random"
+
+
+def _hashed_ids(batch: Batch, columns: Columns, kept: Mask, parent_ids: Any) -> Any:
+    frame, name = columns.frame, columns.frame.table_schema.name
     if parent_ids is not None:
-        ids = _nested_ids(parent_ids, table_schema.name, frame.indexes)
-    elif not is_merge or (kind := get_root_row_id_type(schema, table_schema.name)) == "random":
-        ids = _random_ids(len(frame))
+        return _nested_ids(parent_ids, name, frame.indexes)
+    schema = frame.table_schema.dataset.schema
+    key = get_primary_key(schema, name) if get_root_row_id_type(schema, name) == "key_hash" else None
+    if key:
+        fields = {column: columns.fields[column] for column in key if column in columns.fields}
+        values = [to_values(each.values) if each.kinds is None else each.values for each in fields.values()]
+        rows: Any = [dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True)]
     else:
-        key = get_primary_key(schema, table_schema.name) if kind == "key_hash" else None
-        if key:
-            fields = {name: columns.fields[name] for name in key if name in columns.fields}
-            values = [to_values(each.values) if each.kinds is None else each.values for each in fields.values()]
-            rows: Any = [dict(zip(fields, row, strict=True)) for row in zip(*values, strict=True)]
-        else:
-            rows = frame.rows or batch.rows
-        hashes = [_hash(row, key) if wanted else None for row, wanted in zip(rows, kept, strict=True)]
-        ids = pa.array(hashes, pa.string())
-    return ids if given is None else pc.coalesce(given, ids)
+        rows = frame.rows or batch.rows
+    return pa.array([_hash(row, key) if wanted else None for row, wanted in zip(rows, kept, strict=True)], pa.string())
 
 
 def _hash(row: Any, key: list[str] | None) -> str:
