@@ -129,10 +129,11 @@ def backfill(
         raise click.UsageError("name the source once, as in -s shop")
     repeat_in_child(name)
 
-    from dlt_ops_provider.operations.backfill import Backfill
-
     terminal = Terminal(quiet=True)
     ctx = open_source(name, terminal)
+
+    from dlt_ops_provider.operations.backfill import Backfill
+
     plan = Backfill(ctx, Window.between(start, end, ctx.source.zone), chunk, resources, dataset)
     report = []
     with terminal.working():

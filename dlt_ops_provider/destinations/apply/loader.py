@@ -2,7 +2,7 @@
 
 Each top-level table goes through the same steps: stage its files, skip the rows that it has (`skipping.py`), and
 merge the rest (`merge.py`). A table that needs neither gets its files straight. So does one whose rows all replace
-those with their keys, once the keys have been staged and deleted.
+those with their keys, once the keys have been staged and deleted, and so does a window whose keys are all new.
 """
 
 from collections import Counter, defaultdict
@@ -78,7 +78,7 @@ class Loader:
         self._transaction, self._package, self._covered, self._shared = transaction, package, covered, shared
         self._adapter, self._sql = transaction.adapter, transaction.adapter.sql
         assert transaction.migration
-        self._added = transaction.migration.new
+        self._migration, self._added = transaction.migration, transaction.migration.new
         self._loads: dict[str, list[TableLoad]] = defaultdict(list)
         for load in package.loads:
             self._loads[load.table].append(load)
@@ -92,9 +92,10 @@ class Loader:
             table = self._tables[name] = self._unstaged(name)
             if not self._needs_staging(table, loads):
                 continue
-            if self._only_replaces_keys(table, loads):
+            is_plain = self._is_plain_merge(table, loads)
+            if is_plain and not self._skipping(table).may_skip_versions():
                 self._replaced_keys[name] = self._stage_columns(table, table.mode.key, self._package.files[name])
-            else:
+            elif not (is_plain and loads[0].extract_range.window and self._has_only_new_keys(table)):
                 table.staged = {
                     each["name"]: self._stage_files(table, each, loads)
                     for each in table.chain
@@ -135,14 +136,22 @@ class Loader:
             return False
         return self._adapter.loads_in_transaction and not self._dropped_columns(table)
 
-    def _only_replaces_keys(self, table: StagedTable, loads: Sequence[TableLoad]) -> bool:
-        """Whether it is a merge in which each row lands, and deletes nothing but its key's earlier version."""
+    def _is_plain_merge(self, table: StagedTable, loads: Sequence[TableLoad]) -> bool:
+        """Whether it is a merge in which a row that lands deletes nothing but its key's earlier version."""
         mode, name = table.mode, table.root["name"]
         if not (self._can_copy(table) and mode.strategy == "delete-insert" and mode.deletes == "versions"):
             return False
-        if loads[0].swaps or loads[0].keeps_others or name not in self._package.files:
+        return name in self._package.files and not (loads[0].swaps or loads[0].keeps_others)
+
+    def _has_only_new_keys(self, table: StagedTable) -> bool:
+        """Stage the keys alone, to learn whether the table has none of them, as is usual in a backfill."""
+        name, key = table.root["name"], table.mode.key
+        if not set(self._migration.unchanged_columns(name) or ()).issuperset(key):
             return False
-        return not self._skipping(table).may_skip_versions()
+        files = self._package.files[name]
+        keys = aliased(self._stage_columns(table, key, files), "s")
+        ((new,),) = self._adapter.run(select([count_rows()], keys, not_(table.has_key())))
+        return bool(new == Copy(name, files).rows)
 
     def _skipping(self, table: StagedTable) -> Skipping:
         name = table.root["name"]

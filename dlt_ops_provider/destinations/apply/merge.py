@@ -115,7 +115,7 @@ class Merge:
         assignments = [(sql.column(name), sql.column(name, "s")) for name in table.root["columns"] if name not in key]
         landing = select([exp.Star()], table.rows(), self._is_landing())
         yield update(table.live(), assignments, same_key, aliased(landing, "s"))
-        yield self._insert_into(table.root, all_of(self._is_landing(), not_(exists(table.live(), same_key))))
+        yield self._insert_into(table.root, all_of(self._is_landing(), not_(table.has_key())))
         _, *children = self._insert(self._is_landing())
         yield from children
 

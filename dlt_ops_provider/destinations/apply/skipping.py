@@ -16,7 +16,6 @@ from dlt_ops_provider.destinations.sql import (
     coalesce,
     count_rows,
     derived,
-    exists,
     is_in,
     not_,
     select,
@@ -101,8 +100,7 @@ class Skipping:
         """
         if self._adapter.bills_scans:
             return False
-        is_known = exists(self._table.live(), self._sql.join_on(self._mode.key, "t", "s"))
-        ((known,),) = self._adapter.run(select([count_rows()], self._table.rows(), is_known))
+        ((known,),) = self._adapter.run(select([count_rows()], self._table.rows(), self._table.has_key()))
         return not known
 
     def _newer_versions(self, load: TableLoad) -> list[Node]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
-from dlt_ops_provider.destinations.sql import Node, aliased, coalesce, is_in, is_null, select, update
+from dlt_ops_provider.destinations.sql import Node, aliased, coalesce, exists, is_in, is_null, select, update
 from dlt_ops_provider.tables.key_text import key_text
 from dlt_ops_provider.tables.write_mode import WriteMode
 
@@ -54,6 +54,10 @@ class StagedTable:
     def load_id(self) -> Node:
         """The load id of the table's row, or empty text if it has none."""
         return coalesce(self.adapter.sql.own("_dlt_load_id", "t"), self.adapter.sql.value(""))
+
+    def has_key(self) -> Node:
+        """The condition that the table has a staged row's key."""
+        return exists(self.live(), self.adapter.sql.join_on(self.mode.key, "t", "s"))
 
     def is_not_skipped(self) -> Node:
         return is_null(self.adapter.sql.column(SKIPPED, "s"))

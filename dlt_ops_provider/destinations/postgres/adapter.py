@@ -125,7 +125,8 @@ class PostgresAdapter(DestinationAdapter):
                 yield from in_columns(iter(rows))
 
     def analyze(self, table: str) -> None:
-        self.execute(f"ANALYZE {table}")
+        """From a tenth of the usual sample, which is enough to plan a join, and is sorted once for each column."""
+        self.execute(f"SET LOCAL default_statistics_target = 10; ANALYZE {table}")
 
     def index_keys(self, migration: Migration, files: Mapping[str, Sequence[Path]]) -> None:
         from dlt_ops_provider.destinations.postgres.indexes import Indexes

@@ -54,6 +54,14 @@ class WindowTests:
             shop.run([{"id": 1, "at": older, "n": 1}], window=days(5, 6))
             assert shop.column("n") == [2]
 
+    def test_a_merged_window_adds_new_keys_and_keeps_a_later_version_of_a_known_one(self, shop: Workshop) -> None:
+        shop.source(MERGE, arguments=CURSOR)
+        with merging(shop):
+            for day, ids in [(5, [1, 2]), (3, [3, 4]), (1, [2, 5])]:
+                shop.run([{"id": id, "at": noon(day), "n": day, "lines": [day]} for id in ids], window=days(day, day))
+            assert shop.select("orders", id="bigint", n="bigint") == [(1, 5), (2, 5), (3, 3), (4, 3), (5, 1)]
+            assert shop.column("value", "orders__lines") == [1, 3, 3, 5, 5]
+
     def test_a_merge_keeps_the_latest_of_one_loads_versions(self, shop: Workshop) -> None:
         shop.source(MERGE, arguments=CURSOR)
         with merging(shop):
