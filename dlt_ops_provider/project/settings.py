@@ -152,7 +152,7 @@ class ResourceHints(ConfigSection):
     rewritten: Annotated[str, one_of(("replace", "add"))] | None = None
     """For files: whether a rewritten file should `"replace"` its earlier rows, as by default, or `"add"` to them."""
     confirmed_rows: dict[str, Annotated[int, Field(ge=0)] | Literal["any"]] = Field(default_factory=dict)
-    """For files: the row counts of files that only look cut off, as in `{ "eu/stock.csv" = 2 }`, or `"any"`."""
+    """For files: the row counts of files that only look cut off, as in `{ "stock.csv" = 2, "eu/*" = "any" }`."""
 
     @model_validator(mode="before")
     @classmethod

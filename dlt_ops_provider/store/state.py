@@ -107,10 +107,8 @@ class ResourceState(_Record):
     files: FilesState | None = None
     replica: ReplicaState | None = None
     log: LogPosition | None = None
-    files_end_lines: bool = False
-    """Under `replace`, which keeps no record of files: whether all that it last read ended their last line."""
-    file_endings: dict[str, list[Any]] = {}
-    """Under `replace` too: by path, the `Ending` of each text file."""
+    last_files: dict[str, list[Any]] = {}
+    """Under `replace`, which reads every file again: the records of those that it last read, by path."""
 
 
 def forget_boundary(state: MutableMapping[str, Any], resource: str) -> None:

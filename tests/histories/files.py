@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
@@ -65,18 +66,22 @@ class Table:
         return [each for each in self.quarantine.values() if each.state == "open"]
 
     def may_be_cut(self, rank, lines):
-        """Whether they lack the row that the file ended in, and are fewer or stop at another row that it had."""
+        """Whether they lose rows, and the row that the file ended in is not the last of its rows that they have."""
         known, loaded = self.files.get(rank, []), [row.line for row in self.rows if row.rank == rank]
-        if not (self.resumes and loaded) or (lines[: len(known)] == known and rank not in self.stale):
-            return False
-        now, stored = ([line.id if self.is_keyed else line for line in each] for each in (lines, loaded))
-        last = known[-1].id if self.is_keyed else known[-1]
         is_shorter = len(lines) < len(known)
-        if now[-1] == last and (self.is_keyed or not is_shorter):
+        if not (self.resumes and loaded) or lines[: len(known)] == known or (lines[-1] == known[-1] and not is_shorter):
             return False
-        if len(loaded) != len(known):  # so the table does not tell what the file had
-            return is_shorter and known[-1] not in lines
-        return (is_shorter or now[-1] in stored) and now.count(last) < max(1, stored.count(last))
+        width = self.identifying_columns(loaded)
+        stored, now = Counter(line[:width] for line in loaded), [line[:width] for line in lines]
+        lost = stored - Counter(now)
+        tail = lines[max((at for at, each in enumerate(now) if each in stored), default=0) :]
+        compared = 1 if self.is_keyed and len(loaded) == len(known) else None
+        has_end = any(line[:compared] == known[-1][:compared] for line in tail) and known[-1][:width] not in lost
+        return bool(lost or is_shorter) and not has_end
+
+    def identifying_columns(self, loaded):
+        """How many of the first columns a row is known by."""
+        return next((n for n in (1, 2) if len({line[:n] for line in loaded}) == len(loaded)), 3)
 
     def run(self, run, folder, worst):
         """`folder` has each file's lines by its rank."""
@@ -175,7 +180,12 @@ class FileHistory(History):
         self._run()
 
     def choices(self):
-        return {self.run: 3, self.replay: bool(self.model.open_rows()), self.partial: bool(self._loaded())}
+        return {
+            self.run: 3,
+            self.replay: bool(self.model.open_rows()),
+            self.partial: bool(self._loaded()),
+            self.partial_correction: bool(self._loaded()) and self.model.resumes,
+        }
 
     def run(self):
         """Between two runs a file changes in one way at most: one that is renamed and changed is another file."""
@@ -215,6 +225,32 @@ class FileHistory(History):
         error = "AssertionFailedError" if parses else "SourceError"
         self.run_stages(self.new_run(), Outcome(self.model, error=error))
         self._do(self.random.choice([self._repeat, self._grow, self._rewrite]), file)
+        self._run()
+
+    def partial_correction(self):
+        """A file comes with more lines, at times in another order, and breaks off before a row that the table has.
+
+        That has to fail, whatever the model's rule says. Only a cut at the file's old last row cannot be seen.
+        """
+        file, self.confirmed = self.random.choice(self._loaded()), {}
+        self._configure()
+        whole = self.random.sample(file.lines, len(file.lines)) if self.chance(0.4) else file.lines.copy()
+        for _ in range(len(whole) + 1):
+            whole.insert(self.random.randint(0, len(whole) // 2), self._new_line())
+        loaded = [row.line for row in self.model.rows if row.rank == file.rank]
+        width = self.model.identifying_columns(loaded)
+        stored, cuts = {line[:width] for line in loaded}, []
+        for lines in (whole[:end] for end in range(1, len(whole))):
+            last_stored = max((at for at, line in enumerate(lines) if line[:width] in stored), default=0)
+            is_at_end = any(line.id == file.lines[-1].id for line in lines[last_stored:])
+            has_grown = lines[: len(file.lines)] == file.lines
+            if stored - {line[:width] for line in lines} and not (is_at_end or has_grown):
+                cuts.append(lines)
+        for lines in cuts[-1:] + self.random.sample(cuts[:-1], min(1, len(cuts[:-1]))):
+            self._put(file.path, self._content(lines))
+            self.log.append(f"{file.path} comes as {lines}")
+            self.run_stages(self.new_run(), Outcome(self.model, error="AssertionFailedError"))
+        self._write(file, whole)
         self._run()
 
     def replay(self):

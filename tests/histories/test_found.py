@@ -213,7 +213,7 @@ def test_a_file_that_grows_does_not_overwrite_a_later_files_version(shop):
 
 
 def test_a_dropped_key_falls_back_to_the_latest_file_though_an_earlier_one_is_read(shop):
-    run_files(shop, a="7,1", b="7,2", c="7,3")
+    run_files(shop, a="7,1", b="7,2", c="7,3 30,1")
     assert run_files(shop, a="1,1 7,1", c="30,3") == [(1, 1), (7, 2), (30, 3)]
 
 

@@ -35,8 +35,8 @@ def test_a_renamed_file_is_the_same_file_and_its_old_name_is_free(shop):
     move(shop, "a", "done")
     assert shop.run().rows == 0
     deliver(shop, a="2,2")
-    deliver(shop, done="3,3")
-    assert rows(shop) == [(2, 2), (3, 3)]
+    deliver(shop, done="1,3")
+    assert rows(shop) == [(1, 3), (2, 2)]
 
 
 def test_rotated_files_are_the_same_files(shop):

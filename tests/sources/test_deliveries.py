@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import shutil
 import tarfile
 import zipfile
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ import pytest
 from dlt_ops_provider.errors import AssertionFailedError, SourceError
 from dlt_ops_provider.sources.files import unpacking
 from dlt_ops_provider.sources.files.formats import json_document, json_lines, lines
+from dlt_ops_provider.sources.files.formats.delimited import Csv
 from tests.sources.test_formats import CLEAN, HOLD, ROWS, landed, reads
 
 KEY = 'resources.shop.primary_key = "id"'
@@ -146,12 +148,82 @@ def test_a_file_that_stops_before_its_last_rows_waits_for_a_word_and_other_corre
     assert shop.column(table="shop") == [2]
 
 
+def csv_of(lines, header="id,n"):
+    return "\n".join([header, *lines.split(), ""])
+
+
 @pytest.mark.slow
-def test_a_file_that_stops_at_a_repeat_of_its_last_row_deletes_nothing(shop):
-    reads(shop, {"a": "id\n1\n4\n2\n4\n"})
+@pytest.mark.parametrize("config", ["", KEY, REPLACE])
+def test_a_file_that_is_no_shorter_and_may_be_cut_deletes_nothing(shop, config):
+    reads(shop, {"a": csv_of("1,1 2,2 3,3 4,4")}, config=config)
+    for cut in ("1,1 7,7 8,8 9,9 2,2", "4,4 9,9 8,8 1,1"):
+        with pytest.raises(AssertionFailedError, match="now stops before"):
+            reads(shop, {"a": csv_of(cut)}, config=config)
+    assert shop.column(table="shop") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("config", "ids"), [("", [1, 2, 4, 4]), (KEY, [1, 2, 4])])
+def test_a_file_that_stops_at_a_repeat_of_its_last_row_deletes_nothing(shop, config, ids):
+    reads(shop, {"a": csv_of("1,1 4,1 2,1 4,2" if config else "1,1 4,1 2,1 4,1")}, config=config)
     with pytest.raises(AssertionFailedError, match="now stops before"):
-        reads(shop, {"a": "id\n1\n4\n"})
-    assert shop.column(table="shop") == [1, 2, 4, 4]
+        reads(shop, {"a": csv_of("1,1 4,1")}, config=config)
+    assert shop.column(table="shop") == ids
+
+
+@pytest.mark.slow
+def test_without_a_key_a_row_is_known_by_the_first_columns_that_tell_it_apart(anywhere):
+    def deliver(*lines):
+        text = csv_of(" ".join(f"2026-01-01T10:00:00Z,{each}" for each in lines), "Made At,Shop,n")
+        reads(anywhere, {"a": text})
+
+    deliver("a,1", "b,2")
+    deliver("a,3", "b,4")
+    with pytest.raises(AssertionFailedError, match="now stops before"):
+        deliver("a,3", "c,4")
+    assert anywhere.column("n", "shop") == [3, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_folder_that_has_arrived_in_part_does_not_replace_its_table(shop, kind):
+    def deliver(files, confirmed=""):
+        shutil.rmtree(shop.root / "inbox", ignore_errors=True)
+        content = {name: csv_of(" ".join(ids), "id") for name, ids in files.items()}
+        if kind == "parquet":
+            content = {name: parquet({"id": list(map(int, ids))}) for name, ids in files.items()}
+        reads(shop, content, config=f"{REPLACE}\nresources.shop.confirmed_rows = {{ {confirmed} }}", kind=kind)
+        return shop.column(table="shop")
+
+    deliver({"mon-1": "12", "mon-2": "34"})
+    for files in ({"mon-1": "12"}, {"tue-1": "125"}):
+        with pytest.raises(AssertionFailedError, match="mon-2 has loaded before, and is not in the folder now"):
+            deliver(files)
+    if kind == "csv":
+        with pytest.raises(AssertionFailedError, match=r"tue-2 has .* stops before"):
+            deliver({"tue-1": "12", "tue-2": "3"})
+    assert shop.column(table="shop") == [1, 2, 3, 4]
+    assert deliver({"tue-1": "12", "tue-2": "345"}) == [1, 2, 3, 4, 5]
+    assert deliver({"new": "6", "z": "12", "y": "345"}) == [1, 2, 3, 4, 5, 6]
+    assert deliver({"z": "12", "y": "345"}, "new = 0") == [1, 2, 3, 4, 5]
+    assert deliver({"wed": "7"}, '"*" = "any"') == [7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["", REPLACE])
+def test_a_new_version_that_is_written_while_it_is_read_is_not_taken_but_a_log_is(shop, monkeypatch, config):
+    def parse_while_writing(self, content):
+        with (shop.root / "inbox/a").open("a") as file:
+            file.write("9,9\n")
+        return parse(self, content)
+
+    parse = Csv.parse
+    reads(shop, {"a": csv_of("1,1 2,2")}, config=config)
+    monkeypatch.setattr(Csv, "parse", parse_while_writing)
+    with pytest.raises(SourceError, match="a: it has changed since it was listed"):
+        reads(shop, {"a": csv_of("2,2")}, config=config)
+    reads(shop, {"a": csv_of("1,1 2,2 3,3")}, config=config)
+    assert shop.column(table="shop") == [1, 2, 3]
 
 
 @pytest.mark.slow

@@ -49,7 +49,8 @@ def test_a_later_files_version_wins_even_when_an_earlier_file_is_rewritten(anywh
     files = {"part-10.csv": "id,state\n1,paid\n", "part-9.csv": "id,state\n1,new\n3,new\n2,new\n"}
     reads(anywhere, files, config=KEY)
     assert states(anywhere) == {1: "paid", 2: "new", 3: "new"}
-    run = reads(anywhere, {"part-9.csv": "id,state\n1,new\n2,lost\n"}, config=KEY)
+    confirmed = 'resources.shop.confirmed_rows = { "part-9.csv" = 2 }'
+    run = reads(anywhere, {"part-9.csv": "id,state\n1,new\n2,lost\n"}, config=f"{KEY}\n{confirmed}")
     assert (states(anywhere), run.rows, run.skipped) == ({1: "paid", 2: "lost"}, 1, 1)
 
 
@@ -135,9 +136,9 @@ def test_another_folder_has_other_files_unless_they_have_moved(shop):
     shop.write("next/b.csv", "id\n3\n")
     shop.settings(extra='[sources.shop]\nbucket_url = "next"')
     shop.run()
-    shop.write("next/a.csv", "id\n4\n")
+    shop.write("next/a.csv", "id\n4\n1\n")
     shop.run()
-    assert shop.column(table="shop") == [2, 3, 4]
+    assert shop.column(table="shop") == [1, 2, 3, 4]
 
 
 def test_a_cleaned_table_reads_its_files_again(shop):

@@ -104,6 +104,13 @@ class SourceFile:
         self._digest, self._is_text = digest, is_text
         self._ends_in_line = is_text and self.size > 0 and not hashed.tail.rstrip(b" \t\x1a").endswith(_LINE_ENDS)
 
+    def status(self) -> tuple[int, Any]:
+        """Its size and time as they are now. A bucket's objects are replaced whole, and some give no time here."""
+        files = self.item.fsspec
+        place = self.item.local_file_path if "file" in files.protocol else self.item["file_url"]
+        found = files.info(place)
+        return found["size"], found.get("mtime")
+
     def seekable(self) -> IO[bytes]:
         return self.item.open(compression="disable")  # type: ignore[no-any-return]
 

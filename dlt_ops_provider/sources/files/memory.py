@@ -3,10 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from dlt_ops_provider.errors import SourceError
 from dlt_ops_provider.sources.files.content import SourceFile
 from dlt_ops_provider.sources.files.paths import in_natural_order
 from dlt_ops_provider.store.files import Ending, FileRecord
@@ -23,6 +26,45 @@ class Unread:
     is_rewritten: bool = False
     ending: Ending = Ending()  # noqa: RUF009  # it is a tuple
     """How the file ends. Until it has been read, how its earlier version ended."""
+    before: FileRecord | None = None
+    """The record of its earlier version."""
+
+    @property
+    def earlier_name(self) -> str:
+        """What the rows of its earlier version have in `_dlt_file`."""
+        return (self.before and self.before.name) or self.name
+
+    def has_only_grown(self) -> bool:
+        """Whether it is text that starts with all of its earlier version, even if that stopped within a line."""
+        if not (before := self.before):
+            return False
+        lines = partial(self.file.lines_if_it_extends, before.size, before.digest)
+        return lines() is not None or (bool(before.ends_in_line) and lines(in_line=True) is not None)
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Refuse a new version of a file that is being written while this block reads it. A log may go on growing."""
+        file, before = self.file, self.before
+        if not before or file.known_lines or before.stamp == file.stamp:
+            yield
+            return
+        status = file.status()
+        yield
+        if (status[0] != file.size or status != file.status()) and not self.has_only_grown():
+            raise SourceError(f"cannot read {file.path}: it has changed since it was listed, so it is being written")
+
+    def end_with(self, read: Ending) -> None:
+        """Set `ending` from that of the rows that have been read, which in a file that has grown are the new ones."""
+        if self.file.known_lines:
+            count = None if self.ending.row_count is None else self.ending.row_count + (read.row_count or 0)
+            read = (read if read.last_row else self.ending)._replace(row_count=count)
+        self.ending = read
+
+    def record(self, folder: str) -> FileRecord:
+        file = self.file
+        return FileRecord(
+            file.path, file.stamp, file.digest, folder, self.name, self.rank, None, file.ends_in_line, *self.ending
+        )
 
 
 class FileMemory:
@@ -79,11 +121,8 @@ class FileMemory:
             yield Unread(file, f"{name}#{rank}" if name in taken else name, rank, self.is_lost)
 
     def note(self, read: Unread, folder: str) -> None:
-        file = read.file
-        self.records[file.path] = FileRecord(
-            file.path, file.stamp, file.digest, folder, read.name, read.rank, None, file.ends_in_line, *read.ending
-        )
-        self.changed.add(file.path)
+        self.records[read.file.path] = read.record(folder)
+        self.changed.add(read.file.path)
 
     def mark_absent_as_stale(self, present: Collection[str]) -> None:
         """Mark the known files that are not `present`, so that one that returns counts as rewritten."""
@@ -160,4 +199,4 @@ class FileMemory:
 
 
 def _as_before(file: SourceFile, before: FileRecord, folder: str, *, is_rewritten: bool = False) -> Unread:
-    return Unread(file, before.name or f"{folder}/{before.path}", before.rank, is_rewritten, before.ending)
+    return Unread(file, before.name or f"{folder}/{before.path}", before.rank, is_rewritten, before.ending, before)

@@ -20,31 +20,27 @@ from dlt_ops_provider.checks.findings import Finding
 from dlt_ops_provider.destinations.address import Address, of_folder
 from dlt_ops_provider.destinations.owners import ADOPTED
 from dlt_ops_provider.dlt_bridge.incremental import resource_states
-from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, function_of, key_of, parent_chain
+from dlt_ops_provider.dlt_bridge.resources import cursor_of, disposition_of, function_of, parent_chain
 from dlt_ops_provider.errors import ConfigError, SourceError
-from dlt_ops_provider.project.user_code import split_reference
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.pipe.processor import BatchProcessor
 from dlt_ops_provider.rows.pipe.read import BadLines, FileOrigin, Read
 from dlt_ops_provider.rows.pipe.step import RowStep
-from dlt_ops_provider.sources.files.completeness import Doubtful
-from dlt_ops_provider.sources.files.doubts import Doubts, FileRows
+from dlt_ops_provider.sources.files.completeness import Completeness, Doubtful, Problem
 from dlt_ops_provider.sources.files.dropped_keys import DroppedKeys
-from dlt_ops_provider.sources.files.formats.delimited import Csv
-from dlt_ops_provider.sources.files.formats.excel import Excel
-from dlt_ops_provider.sources.files.formats.format import Format, Other, Table
-from dlt_ops_provider.sources.files.formats.json_document import JsonDocument
-from dlt_ops_provider.sources.files.formats.json_lines import JsonLines
-from dlt_ops_provider.sources.files.formats.parquet import Parquet
+from dlt_ops_provider.sources.files.formats.choice import take_format
+from dlt_ops_provider.sources.files.formats.format import Format, Other
 from dlt_ops_provider.sources.files.memory import FileMemory, Unread
 from dlt_ops_provider.sources.files.partitions import Partitions, refuse_protected_folders
 from dlt_ops_provider.sources.files.paths import folder_of, is_temporary
 from dlt_ops_provider.sources.files.portions import UnreadFiles
-from dlt_ops_provider.sources.files.shortened import Rewrite, ShortenedFiles
+from dlt_ops_provider.sources.files.rewrites import Rewrites
+from dlt_ops_provider.sources.files.shortened import FileRows, ending_of
+from dlt_ops_provider.sources.files.snapshot import pair_with_earlier
 from dlt_ops_provider.sources.files.unpacking import DAMAGED
 from dlt_ops_provider.sources.hints import columns_named, compared_with_numbers
 from dlt_ops_provider.sources.reader import Conclusion, Destination, Reader, take
-from dlt_ops_provider.store.files import Ending, FileRecord
+from dlt_ops_provider.store.files import FileRecord
 from dlt_ops_provider.store.state import FilesState, ResourceState
 from dlt_ops_provider.tables.declared import mode_of, tables_of
 from dlt_ops_provider.tables.load import Deletion, TableLoad
@@ -54,9 +50,6 @@ from dlt_ops_provider.tables.write_mode import WriteMode
 
 log = logging.getLogger(__name__)
 
-_FORMATS: dict[str, type[Format]] = {"_read_csv": Csv, "_read_jsonl": JsonLines, "_read_parquet": Parquet}
-_ADDED_FORMATS: dict[str, type[Format]] = {"read_json": JsonDocument, "read_excel": Excel}
-"""The formats that dlt has no reader for."""
 _ARGUMENT_TYPES = {"member_glob": str, "data_selector": str, "hive_partitioning": bool}
 
 
@@ -79,28 +72,23 @@ class FolderReader(Reader):
         for key, wanted in _ARGUMENT_TYPES.items():
             if key in arguments and not isinstance(arguments[key], wanted):
                 raise ConfigError(f"sources.{name}.{key}: should be {'text' if wanted is str else 'true or false'}")
-        read, known = inspect.unwrap(function_of(function)), set(inspect.signature(function).parameters)
-        kind = _FORMATS.get(read.__name__) if read.__module__.startswith("dlt.") else None
-        if added := _ADDED_FORMATS.get(split_reference(self.config.settings.uses or "")[1]) if kind else None:
-            kind, known = added, set()
-        if kind:
-            known |= Csv.known_arguments(list(arguments)) if kind is Csv else set(kind.arguments)
+        self._format, known = take_format(function, self.config.settings.uses or "", arguments)
+        if not isinstance(self._format, Other):
             self._member_glob = arguments.pop("member_glob", None)
-        options = {key: arguments.pop(key) for key in known & arguments.keys()}
-        self._format = kind(options, Table()) if kind else Other(read, options, Table())
         self._partitions = Partitions(self._format.table, arguments.pop("hive_partitioning", None))
         self._memory = FileMemory({}, self._partitions.of, resumes=self._format.resumes)
         self._wants_temporary = is_temporary(listing.get("file_glob", ""))
-        self._doubts = Doubts()
-        self._state = FilesState(memory=uuid.uuid4().hex)
-        self._rewritten: list[str] = []
+        self._completeness = Completeness(name)
+        self._earlier: dict[str, FileRecord] = {}
+        """Under `replace` and in a full refresh, where all files are read as new: those that the table is from."""
         self._grown: list[str] = []
         self._read_whole: set[str] = set()
 
         def rows(files: list[Any]) -> Iterator[Read]:
             yield from self._read(files)
 
-        rows.__wrapped__ = read  # type: ignore[attr-defined]  # so that the rules take it for dlt's
+        # The rules are to take it for dlt's reader.
+        rows.__wrapped__ = inspect.unwrap(function_of(function))  # type: ignore[attr-defined]
         rows.__signature__ = inspect.signature(lambda files: None)  # type: ignore[attr-defined]
         listing |= {"files_per_page": sys.maxsize, "extract_content": False}
         made = filesystem.with_name(f"{name}_files", name)(**listing) | dlt.transformer(rows, name=name)
@@ -126,8 +114,7 @@ class FolderReader(Reader):
         self._is_ordinary = destination.is_ordinary and disposition_of(self._resource) != "replace"
         self._has_store, self._is_replaced = bool(destination.store), destination.is_ordinary and not self._is_ordinary
         state = resource_states(destination.target.pipeline.state, source.name).get(name, {})
-        self._doubts.ended_lines = ResourceState.read(state).files_end_lines
-        self._doubts.endings = {path: Ending(*each) for path, each in ResourceState.read(state).file_endings.items()}
+        self._earlier = {path: FileRecord(path, *each) for path, each in ResourceState.read(state).last_files.items()}
         known, self._destination, self._loaded = ResourceState.read(state).files, destination, loaded
         if known and not loaded and (destination.has_had_tables or known.rows_lack_file):
             known = None  # the table was dropped or renamed, so every file is read again
@@ -135,16 +122,17 @@ class FolderReader(Reader):
         self._is_adopted = ADOPTED in (loaded or {}) and not (known or destination.is_refresh)
         self._state = known or FilesState(memory=uuid.uuid4().hex, rows_lack_file=lacks_file)
         table.is_format_1 = self._state.rows_lack_file
+        without_adapter = None if self._has_store else self.config.destination
+        self._rewrites = Rewrites(self._resource, self.hints[name].rewritten, self._state, without_adapter)
         if not self._is_ordinary:
             return
         self._memory.records = {path: FileRecord(path, *kept) for path, kept in self._state.records.items()}
         self._memory.changed = set(self._memory.records)
-        self._memory.replaces = not (cursor_of(self._resource) or self._adds_rewritten)
+        self._memory.replaces = self._rewrites.replaces
         self._memory.is_lost = bool(loaded) and not (known or lacks_file or destination.is_refresh)
         if destination.store and (destination.is_refresh or not (known or loaded)):
-            earlier = destination.store.files.read(None)
-            self._memory.earlier_ranks = {path: each.rank for path, each in earlier.items()}
-            self._doubts.endings = {path: each.ending for path, each in earlier.items()}
+            self._earlier = destination.store.files.read(None)
+            self._memory.earlier_ranks = {path: each.rank for path, each in self._earlier.items()}
         elif destination.store:
             self._memory.records |= destination.store.files.read(self._state.memory)
 
@@ -157,17 +145,17 @@ class FolderReader(Reader):
         if not (processor := next((step.processor for step in steps if step.processor.loads), None)):
             return Conclusion()
         for load in loads:
-            load.rewritten, load.memory = self._rewritten, self._state.memory
+            load.rewritten, load.memory = self._rewrites.replacing, self._state.memory
             load.reads_again |= self._is_adopted  # no record tells which files its rows are from
             if not load.cursor:
-                load.revisited = self._rewritten + self._grown
+                load.revisited = self._rewrites.replacing + self._grown
             if load.extract_range.is_replay and not load.cursor:  # an open line of a known file has never loaded
                 load.revisited = sorted(filter(None, processor.files))
                 load.reads_again = self._state.rows_lack_file or not load.revisited
         conclusion = Conclusion(findings=self._incomplete(processor))
         if not (self._is_ordinary and self._has_store and self._memory.changed):
             return conclusion
-        replaced = set(self._rewritten)
+        replaced = set(self._rewrites.replacing)
         if processor.mode.has_versions:
             # The row that a rejected one would replace has to stay, so all rows of its file do.
             replaced -= processor.missing.files
@@ -182,14 +170,13 @@ class FolderReader(Reader):
         return conclusion
 
     def _incomplete(self, processor: BatchProcessor) -> list[Finding]:
-        if not (self._doubts and self._loaded):
+        if not (self._completeness and self._loaded):
             return []
         if allows_no_rows(each.check for each in processor.engine.assertions):
-            self._doubts.warn()
+            self._completeness.warn()
             return []
-        name, target = self.config.name, self._destination.target
-        shortened = ShortenedFiles(target, self._table, self._format.table, self._key)
-        return self._doubts.findings(name, target, self._loaded, self.hints[name].confirmed_rows, shortened)
+        confirmed = self.hints[self.config.name].confirmed_rows
+        return self._completeness.findings(self._destination.target, self._loaded, self._key, confirmed)
 
     def _read(self, listed: list[Any]) -> Iterator[Read]:
         items = [each for each in listed if self._wants_temporary or not is_temporary(each["relative_path"])]
@@ -204,22 +191,14 @@ class FolderReader(Reader):
         folder = folder_of(items[0], self.project.root)
         self._format.table.other_files, self._key = items, self._mode().key
         unread = list(self._memory.unread(items, folder))
-        for each in unread:
-            if each.is_rewritten and not self._memory.replaces:
-                self._resume_after_cut(each)
-            if each.is_rewritten:
-                self._take_rewritten(each)
-            elif each.file.known_lines:
-                self._grown.append(each.name)
-            elif not cursor_of(self._resource):
-                self._read_whole.add(each.name)
+        self._compare_with_earlier(unread)
         dropped = self._dropped_keys()
         files = UnreadFiles(
             unread,
             self._format.table,
             read_file=partial(self._read_file, folder=folder, dropped=dropped),
             note_file=partial(self._note_file, folder=folder),
-            count_doubts=lambda: len(self._doubts) if self._loaded else 0,
+            count_doubts=lambda: len(self._completeness) if self._loaded else 0,
             # The keys that a file has lost are sought in all others, and a cursor would pass the files that come later.
             is_divisible=not (dropped or any(map(cursor_of, parent_chain(self._resource)[1:]))),
         )
@@ -232,84 +211,70 @@ class FolderReader(Reader):
         log.info("Read %s of %s file(s)", f"{len(unread):,}", f"{len(items):,}")
         if dropped and dropped.keys:
             yield from dropped.rows_in_other_files(items, self._memory, self._rows_of)
-        self._save_state(unread)
+        self._save_state(unread, folder)
+
+    def _compare_with_earlier(self, unread: list[Unread]) -> None:
+        if self._destination.is_refresh:
+            for each in unread:
+                each.before = self._earlier.get(each.file.path)
+        elif self._is_replaced:
+            for gone in pair_with_earlier(unread, self._earlier):
+                self._completeness.doubtful.append(Doubtful(gone.name or "", gone.path, 0, Problem.MISSING))
+        for each in unread:
+            if each.is_rewritten and (line := self._rewrites.resume_after_cut(each, self._format, self._mode())):
+                self._completeness.cut_lines.append(line)
+            if each.is_rewritten:
+                self._rewrites.take(each)
+            if each.file.known_lines:
+                self._grown.append(each.name)
+            elif self._rewrites.replaces if each.is_rewritten else not cursor_of(self._resource):
+                self._read_whole.add(each.name)
 
     def _read_file(self, unread: Unread, folder: str, dropped: DroppedKeys | None) -> Iterator[Read]:
         rows = FileRows()
-        for read in self._rows_of(unread):
-            rows.count += len(read.batch)
-            if isinstance(read.batch, BadLines):
-                rows.has_bad_lines = True
-            elif self._format.has_lines and len(read.batch):
-                rows.last = read.batch.take([len(read.batch) - 1])
-            if dropped and dropped.keys:
-                dropped.note(read.batch, unread.rank)
-            yield read
-        self._doubt(unread, rows)
-        self._note_ending(unread, rows)
+        with unread.unchanging():
+            for read in self._rows_of(unread):
+                rows.count += len(read.batch)
+                if isinstance(read.batch, BadLines):
+                    rows.bad_lines += len(read.batch)
+                elif self._format.has_lines and len(read.batch):
+                    rows.last = read.batch.take([len(read.batch) - 1])
+                if dropped and dropped.keys:
+                    dropped.note(read.batch, unread.rank)
+                yield read
+        last = rows.last and self.hashing[self.config.name].hashed(rows.last)
+        unread.end_with(ending_of(rows.count, last, self._key))
+        self._note_doubts(unread, rows)
         self._note_file(unread, folder)
 
     def _note_file(self, unread: Unread, folder: str) -> None:
         if self._is_ordinary:
             self._memory.note(unread, folder)
 
-    def _resume_after_cut(self, unread: Unread) -> None:
-        """Where a file cannot replace its rows, one whose last line has since been completed counts as grown."""
-        file, before = unread.file, self._memory.records.get(unread.file.path)
-        if not (before and before.ends_in_line and self._format.resumes):
-            return
-        if not (line := file.lines_if_it_extends(before.size, before.digest, in_line=True)):
-            return
-        batches = self._format.read(file.start(before.size, line - 1))
-        cut = [batch for batch in batches if not isinstance(batch, BadLines)]
-        mode, has_cursor = self._mode(), bool(cursor_of(self._resource))
-        merges_whole_file = mode.has_versions and not has_cursor
-        if cut and not (merges_whole_file and plain(list(cut[0].rows[0])[-1]) not in plain_set(mode.key)):
-            self._doubts.doubtful.append(Doubtful(unread.name, file.path, 0, cut_line=line, has_cursor=has_cursor))
-            file.known_lines, unread.is_rewritten = line if has_cursor else line - 1, False
-        elif not (mode.has_versions or has_cursor):
-            file.known_lines, unread.is_rewritten = line - 1, False
-
-    def _doubt(self, unread: Unread, rows: FileRows) -> None:
+    def _note_doubts(self, unread: Unread, rows: FileRows) -> None:
         """Note a file that may be incomplete, if loading it would remove rows or later add them twice."""
         file, removes = unread.file, self._removes_rows(unread)
-        is_known = unread.is_rewritten or file.known_lines > 0
-        adds = is_known and self._adds_rewritten and not cursor_of(self._resource)
+        adds = (unread.is_rewritten or file.known_lines > 0) and self._rewrites.adds
         if removes and not rows.count:
-            self._doubts.doubtful.append(Doubtful(unread.name, file.path, 0))
-        elif (removes or adds) and self._format.has_lines and file.ends_in_line:
-            self._doubts.note_open_line(unread, self._memory.records.get(file.path), rows, is_added=adds)
+            self._completeness.note(unread, rows, Problem.EMPTY)
+        elif (removes or adds) and self._format.has_lines and file.is_text:
+            if file.ends_in_line:
+                self._completeness.note_open_line(unread, rows, is_added=adds)
+            if removes and (unread.before or not self._earlier):
+                self._completeness.note_rewrite(unread, rows, partial(self._hashed_rows, unread))
 
-    def _note_ending(self, unread: Unread, rows: FileRows) -> None:
-        """Record how a file ends, and note it as doubtful if its earlier version ended differently."""
-        file, hashing = unread.file, self.hashing[self.config.name]
-        last = rows.last = rows.last and hashing.hashed(rows.last)
-        before = self._doubts.record_ending(unread, rows, self._key)
-        if not (rows.count and self._removes_rows(unread) and self._format.has_lines and file.is_text):
-            return
-        if before is None or not (before.last_row or self._memory.replaces):
-            return
-        is_last_whole = not (file.ends_in_line and isinstance(self._format, Csv))
-        if last and not is_last_whole:
-            cells = [each for each in last.rows[0].items() if each[0] not in self._partitions.of(file.path)]
-            last = Batch([dict(cells[:-1])])
-
-        def read_again() -> Iterator[Batch]:
-            batches = (read.batch for read in self._rows_of(unread))
-            return (hashing.hashed(batch) for batch in batches if not isinstance(batch, BadLines))
-
-        last = None if rows.has_bad_lines else last
-        self._doubts.rewrites.append(
-            Rewrite(unread.name, file.path, before, rows.count, last, is_last_whole, read_again)
-        )
+    def _hashed_rows(self, unread: Unread) -> Iterator[Batch]:
+        for read in self._rows_of(unread):
+            if not isinstance(read.batch, BadLines):
+                yield self.hashing[self.config.name].hashed(read.batch)
 
     def _removes_rows(self, unread: Unread) -> bool:
-        return self._is_replaced or self._destination.is_refresh or unread.name in self._rewritten
+        return self._is_replaced or self._destination.is_refresh or unread.name in self._rewrites.replacing
 
     def _rows_of(self, unread: Unread) -> Iterator[Read]:
         file = unread.file
         # Under a key, a line that a later delivery repeats is the same row. Without one, it is another.
-        is_added = unread.is_rewritten and unread.name not in self._rewritten and not self._mode().has_versions
+        is_added = unread.is_rewritten and unread.name not in self._rewrites.replacing and not self._mode().has_versions
         origin = FileOrigin(unread.name, unread.rank, adds=is_added or file.known_lines > 0)
         if not file.size:
             return
@@ -327,58 +292,28 @@ class FolderReader(Reader):
         return mode_of(self._resource, self._destination.stored or dlt.current.source_schema())
 
     def _dropped_keys(self) -> DroppedKeys | None:
-        if not (self._rewritten and self._loaded and FILE in map(str.lower, self._loaded["columns"])):
+        if not (self._rewrites.replacing and self._loaded and FILE in map(str.lower, self._loaded["columns"])):
             return None
         mode = self._mode()
         if not (mode.has_versions and self._loaded["columns"].keys() >= set(mode.key)):
             return None
         known = {each.name: each.rank for each in self._memory.records.values()}
-        ranks = {name: known.get(name, 0) for name in self._rewritten}
+        ranks = {name: known.get(name, 0) for name in self._rewrites.replacing}
         return DroppedKeys(self._destination.target, self._loaded, mode.key, ranks, self.hashing[self.config.name])
 
-    def _save_state(self, read: list[Unread]) -> None:
+    def _save_state(self, read: list[Unread], folder: str) -> None:
         with ResourceState.edit(dlt.current.resource_state(self.config.name)) as state:
             if self._is_replaced:
                 state.files = None
-                state.files_end_lines = self._format.has_lines and not any(each.file.ends_in_line for each in read)
-                state.file_endings = {each.file.path: list(each.ending) for each in read if each.ending.last_row}
+                state.last_files = {each.file.path: list(each.record(folder)[1:]) for each in read}
             if self._is_ordinary:
-                state.file_endings = {}
+                state.last_files = {}
                 records, state.files = self._memory.records, self._state
                 state.files.records = (
                     {} if self._has_store else {path: list(each[1:]) for path, each in records.items()}
                 )
                 if self._is_adopted and state.files.rows_lack_file:
                     state.files.adopted_files = len(records)
-
-    @property
-    def _adds_rewritten(self) -> bool:
-        stated = self.hints[self.config.name].rewritten
-        return stated == "add" or (not stated and self._state.rows_lack_file and not self._state.adopted_files)
-
-    def _take_rewritten(self, unread: Unread) -> None:
-        name, path, resource = self.config.name, unread.file.path, self._resource
-        stated = self.hints[name].rewritten
-        if cursor_of(resource):
-            return  # the cursor decides what is new
-        cause = None
-        if not self._has_store:
-            cause = f"{self.config.destination} has no adapter"
-        elif 0 < unread.rank <= self._state.adopted_files and not key_of(resource):
-            cause = "another pipeline loaded them, and did not record their file. A full refresh mends that"
-        elif not (self._memory.is_lost or self._memory.records[path].name):
-            cause = "0.1.0 did not record them"
-        if self._adds_rewritten:
-            if not (stated or key_of(resource)):
-                log.warning("%s has changed, so all of its rows are appended again; see `rewritten` in the docs", path)
-        elif cause:
-            raise SourceError(
-                f"{path} has been rewritten, and its earlier rows cannot be removed, as {cause}. To keep them and add "
-                f'these, set rewritten = "add" under [sources.{name}.dlt_ops.resources.{name}]'
-            )
-        else:
-            self._rewritten.append(unread.name)
-            self._read_whole.add(unread.name)
 
     def hint(self, source: DltSource) -> None:
         super().hint(source)
