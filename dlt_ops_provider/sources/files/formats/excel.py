@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from itertools import islice
 from pathlib import Path
@@ -20,7 +22,7 @@ import pyarrow.compute as pc
 
 from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
-from dlt_ops_provider.sources.files.formats import cells, workbook
+from dlt_ops_provider.sources.files.formats import cells
 from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
 from dlt_ops_provider.sources.files.formats.format import Format, Table
 from dlt_ops_provider.sources.files.formats.header import (
@@ -33,6 +35,7 @@ from dlt_ops_provider.sources.files.formats.header import (
 )
 from dlt_ops_provider.sources.files.formats.lines import refusal
 from dlt_ops_provider.sources.files.formats.names import MOST_ABOVE, is_known_header, is_surely_header, may_be_title
+from dlt_ops_provider.sources.files.formats.sheets import workbook
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -61,11 +64,13 @@ class Excel(Format):
                 header = header or self._header(content.path, zip(numbers, zip(*columns, strict=True), strict=True))
                 if header and numbers[-1] > header.end:
                     start = bisect_right(numbers, header.end)
-                    yield from self._batches(content.path, header, numbers[start:], [each[start:] for each in columns])
+                    fitted = replace(header, names=[*header.names, *[""] * len(columns)][: len(columns)])
+                    yield from self._batches(content.path, fitted, numbers[start:], [each[start:] for each in columns])
 
     def _pages(self, content: Content, path: Path) -> Iterator[tuple[Sequence[int], list[Sequence[Any]]]]:
-        command = [sys.executable, "-P", workbook.__file__, str(path), json.dumps(self.options.get("sheet_name"))]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        command = [sys.executable, "-Pm", workbook.__name__, str(path), json.dumps(self.options.get("sheet_name"))]
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=variables) as process:
             output: Any = process.stdout
             with suppress(pickle.UnpicklingError, EOFError):  # its exit status tells whether that was all
                 while True:
@@ -86,8 +91,7 @@ class Excel(Format):
             return None
         lines = [[cell.strip() for cell in row] for _, row in sample]
         if given := self.options.get("names"):
-            names = [*map(str, given), *[""] * len(lines[0])][: len(lines[0])]
-            return Header("", names, sample[0][0] - (not isinstance(stated, int)))
+            return Header("", list(map(str, given)), sample[0][0] - (not isinstance(stated, int)))
         at = 0 if self._is_placed else self._lines_above(lines)
         number, names = sample[at][0], lines[at]
         if not self._is_placed and not any(map(self.table.knows, filter(None, names))):
