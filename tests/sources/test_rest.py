@@ -67,7 +67,7 @@ def then(second, first=None):
 def assert_refused(api, errors, expected):
     assert errors.keys() == expected.keys()
     for name, pattern in expected.items():
-        assert re.search(f"resource '{name}' failed: GET .*{pattern}", errors[name]), errors[name]
+        assert re.search(f"resource '{name}' failed: (GET|POST) .*{pattern}", errors[name]), errors[name]
     assert not set(api.shop.warehouse.tables()) & set(expected)
 
 
@@ -188,6 +188,8 @@ def test_every_paginator_reads_each_row_once(api):
     api.add("link", then({"data": ROWS[2:], "next": ""}, {"data": ROWS[:2], "next": "?p=2"}), paginator="json_link")
     api.add("header_link", by_header("Link", '<?p=2>; rel="next"'), paginator="header_link")
     api.add("header_cursor", by_header("next", "b"), paginator="header_cursor")
+    api.add("stated_single", ROWS, params={"limit": 500}, paginator="single_page")
+    api.add("below_own_limit", {"data": ROWS, "page": 1, "per_page": 20}, params={"size": "XL"})
     whole = list(api.resources)
     api.add("one_page", by_offset(3, total=7, has_more=True), paginator="single_page")
     api.add("at_most", by_offset(3, total=7), paginator=OFFSET | {"maximum_offset": 3})
@@ -212,6 +214,10 @@ def test_paging_that_repeats_or_ends_early_fails_by_name(api):
     api.add("undetected", {"value": ROWS, "@odata.nextLink": "/more"})
     api.add("silent_full", [{"id": n} for n in range(100)])
     api.add("silent_limit", {"data": ROWS}, params={"per_page": 7})
+    api.add("silent_capped", ROWS, params={"limit": 500})
+    api.add("silent_in_path", ROWS, path="silent_in_path?page=1")
+    api.add("silent_in_body", ROWS, method="POST", json={"variables": {"first": 500}})
+    api.add("silent_own_limit", {"data": ROWS, "meta": {"pageSize": 7}})
     api.add("header_total", Reply(ROWS, headers={"X-Total-Count": 70}))
     api.add("window", pages(([1, 2, 3], 7), ([], 7)), paginator=OFFSET)
     api.add("page_lost", pages(([1, 2, 3, 4, 5], 4), ([], 4)), paginator=NUMBERED)
@@ -227,7 +233,11 @@ def test_paging_that_repeats_or_ends_early_fails_by_name(api):
     api.add("no_key", in_turn([{"n": 1}, {"n": 2}], [{"n": 2}, {"n": 3}]), paginator=OFFSET | {"total_path": ""})
     expected = dict.fromkeys(["ignores_page", "ignores_offset", "cycle", "self_link"], "same rows") | {
         "silent_full": 'got 100 rows, as a full page.*"single_page"',
-        "silent_limit": "got 7 rows, as a full page",
+        "silent_limit": "got 7 rows for a request with 'per_page'",
+        "silent_capped": "got 7 rows for a request with 'limit'",
+        "silent_in_path": "for a request with 'page'",
+        "silent_in_body": "for a request with 'first'",
+        "silent_own_limit": "got 7 rows in a response with 'pageSize'",
         "ever_empty": "50 empty pages",
         "stuck": "'has_more' says that there are more",
         "wrong_path": "next page in 'next_cursor'",

@@ -22,15 +22,13 @@ from requests import Request, Response
 
 from dlt_ops_provider.sources.rest.endpoint import Endpoint, ResponseError
 from dlt_ops_provider.sources.rest.envelope import PAGE_TOTALS, Envelope, Field, bare
+from dlt_ops_provider.sources.rest.only_page import require_only_page
 from dlt_ops_provider.sources.rest.origins import Origins
 from dlt_ops_provider.sources.rest.page import Page, PageReader
 from dlt_ops_provider.sources.rest.progress import PAGINATOR, Progress
 from dlt_ops_provider.sources.rest.transport import Transport
 
 _MOST_EMPTY_PAGES = 50
-_USUAL_PAGE_SIZES = (10, 15, 20, 25, 30, 40, 60, 64, 75, 128, 256, 512, 1024)
-_ROUND_PAGE_SIZE = 50
-_LIMITS = ("limit", "perpage", "pagesize", "size", "count", "top", "maxresults")
 _COUNTS = ("x-total", "x-wp-total")
 
 
@@ -131,16 +129,9 @@ class Listing:
             return SinglePagePaginator()
         paginator = self._endpoint.client.detect_paginator(response, page.rows)
         is_silent = isinstance(paginator, SinglePagePaginator) and not (page.envelope.tells_of_paging or response.links)
-        if is_silent and not page.envelope.next and self._may_be_full(page):
-            found = f"got {page.size:,} rows, as a full page would have, and nothing tells whether there are more"
-            raise ResponseError(found, f'{PAGINATOR}, or to "single_page" if it gives all rows at once')
+        if is_silent and not page.envelope.next:
+            require_only_page(self._request, page)
         return paginator
-
-    def _may_be_full(self, page: Page) -> bool:
-        parameters = cast(dict[str, Any], self._request.params or {})
-        limits = [str(value) for name, value in parameters.items() if bare(name) in _LIMITS]
-        is_round = page.size > 0 and page.size % _ROUND_PAGE_SIZE == 0
-        return is_round or page.size in _USUAL_PAGE_SIZES or str(page.size) in limits
 
     def _new_rows(self, page: Page, paginator: BasePaginator) -> list[Any]:
         """A page's rows, without those that the page before had. This also sets how far an offset moves."""
