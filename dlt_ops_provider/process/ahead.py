@@ -16,9 +16,9 @@ def read_ahead(items: Iterator[T], count: int = 1) -> Iterator[Iterator[T]]:
     The thread has stopped once the block ends.
     """
     pool = ThreadPoolExecutor(1)
+    pending = deque(pool.submit(next, items, None) for _ in range(count))
 
     def made() -> Iterator[T]:
-        pending = deque(pool.submit(next, items, None) for _ in range(count))
         while (item := pending.popleft().result()) is not None:
             pending.append(pool.submit(next, items, None))
             yield item

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
 from dlt_ops_provider.checks.violations import MismatchesByRow, SchemaMismatch
@@ -45,6 +46,10 @@ class ColumnBatch(TableBatch):
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
+
+    def filter(self, mask: Any) -> "ColumnBatch":
+        """The rows for which a numpy or an Arrow array is true."""
+        return cast(ColumnBatch, self.take(pc.indices_nonzero(mask).to_numpy()))
 
     def _take(self, positions: Sequence[int]) -> "ColumnBatch":
         return ColumnBatch(self._columns_at(positions), is_untyped=self.is_untyped)

@@ -51,7 +51,7 @@ class TableRanges(Divisible):
             query = query.where(self._within(*portion.bounds[1:]))
         if self.cursor and self.cursor.row_order:
             query = query.order_by(self._by_cursor(furthest_first=self.cursor.row_order != "asc"))
-        for columns in self.table.read(query):
+        for columns in self.table.batches(query):
             self.done += len(batch := ColumnBatch(columns))
             self.on_rows()
             yield Read(batch)
@@ -71,7 +71,7 @@ class TableRanges(Divisible):
             return None
         name = cursor_column(self.cursor.cursor_path) or ""
         query = self.table.select([name], self.wanted, self.table.table.c[name].is_not(None))
-        batches = self.table.read(query.order_by(self._by_cursor(furthest_first=True)).limit(_FURTHEST_ROWS))
+        batches = self.table.batches(query.order_by(self._by_cursor(furthest_first=True)).limit(_FURTHEST_ROWS))
         values = dict.fromkeys(value for columns in batches for value in ColumnBatch(columns).values(name))
         return [value for value in values if not _is_erased(step, {name: value})]
 

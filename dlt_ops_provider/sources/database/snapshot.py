@@ -20,7 +20,7 @@ class Snapshot:
 
     def __init__(self, engine: sa.Engine, chunk_size: int, *, fixed: bool) -> None:
         self.dialect, self.chunk_size = engine.dialect, chunk_size
-        self._engine, self._is_fixed = engine, fixed and engine.dialect.name in ("postgresql", *MYSQL)
+        self._engine, self.is_fixed = engine, fixed and engine.dialect.name in ("postgresql", *MYSQL)
         self._connection: sa.Connection | None = None
 
     def batches(self, query: Any, *, in_utc: bool = True) -> Iterator[Columns]:
@@ -57,7 +57,7 @@ class Snapshot:
             if self.dialect.name == "postgresql" and not connection.invalidated:
                 # This outlives a failed query, and frees the table's lock, for which a migration may be waiting.
                 connection.exec_driver_sql("ROLLBACK TO SAVEPOINT dlt_ops")
-            elif not self._is_fixed and not connection.invalidated:
+            elif not self.is_fixed and not connection.invalidated:
                 connection.rollback()
 
     def _cancel(self, native: Any) -> None:
@@ -73,10 +73,10 @@ class Snapshot:
     def _connect(self) -> sa.Connection:
         connection = self._engine.connect()
         if self.dialect.name == "postgresql":
-            level = "REPEATABLE READ" if self._is_fixed else "READ COMMITTED"
+            level = "REPEATABLE READ" if self.is_fixed else "READ COMMITTED"
             connection.exec_driver_sql(f"SET TRANSACTION ISOLATION LEVEL {level}, READ ONLY")
             connection.exec_driver_sql(f"{postgres.SESSION}; SAVEPOINT dlt_ops")
-        elif self._is_fixed:
+        elif self.is_fixed:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             connection.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
         return connection

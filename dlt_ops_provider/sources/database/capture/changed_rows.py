@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import ARRAY
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database import postgres
 from dlt_ops_provider.sources.database.capture.decoding.changes import Changes
-from dlt_ops_provider.sources.database.capture.unchanged import filtered, key_ids
+from dlt_ops_provider.sources.database.capture.unchanged import key_ids
 from dlt_ops_provider.sources.database.capture.upstream.tables import Table
 from dlt_ops_provider.sources.database.columns import column_for
 from dlt_ops_provider.sources.database.compare.table import ComparedTable
@@ -47,12 +47,12 @@ def _read_again(table: ComparedTable, described: Table, texts: Mapping[str, Any]
     source, keys = table.source, _typed(table, texts)
     ids = key_ids(table, keys)
     is_absent = ids.is_valid()
-    for columns in source.read(source.select(source.names, _is_among(table, described, texts))):
+    for columns in source.read(source.names, _is_among(table, described, texts)):
         found = key_ids(table, ColumnBatch(columns))
         is_absent = pc.and_not(is_absent, pc.is_in(ids, found))
         # A type such as citext also finds a row under the spelling that its key no longer has.
-        yield filtered(ColumnBatch(columns), pc.is_in(found, ids)), False
-    yield filtered(keys, is_absent), True
+        yield ColumnBatch(columns).filter(pc.is_in(found, ids)), False
+    yield keys.filter(is_absent), True
 
 
 def _is_among(table: ComparedTable, described: Table, texts: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.rows.quarantine.superseding import having
 from dlt_ops_provider.sources.database.capture.decoding.spool import Spool
-from dlt_ops_provider.sources.database.capture.unchanged import filtered, stored_key
+from dlt_ops_provider.sources.database.capture.unchanged import stored_key
 from dlt_ops_provider.sources.database.compare import deletes
 from dlt_ops_provider.sources.database.compare.diff import Diff
 from dlt_ops_provider.sources.database.compare.table import ComparedTable
@@ -67,8 +67,8 @@ def supersede_outdated(table: ComparedTable) -> None:
         return
     name, outdated = table.step.resource.name, set(left["row_key"].to_pylist())
     index = table.step.processor.package.quarantine_index.of(name, None)
-    for rows in map(ColumnBatch, table.source.read(table.source.select(table.source.names))):
-        same_key = filtered(rows, pc.is_in(table.row_ids(rows), left["row_id"]))
+    for rows in map(ColumnBatch, table.source.read(table.source.names)):
+        same_key = rows.filter(pc.is_in(table.row_ids(rows), left["row_id"]))
         if len(same_key):
             outdated -= {
                 row.row_key for found in index.find(table.step.as_quarantined(same_key)).values() for row in found

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +26,6 @@ def stored_key(table: ComparedTable, rows: ColumnBatch) -> list[Any]:
 
 def key_ids(table: ComparedTable, rows: ColumnBatch) -> Any:
     return key_text(stored_key(table, rows))
-
-
-def filtered(rows: ColumnBatch, mask: Any) -> ColumnBatch:
-    return cast(ColumnBatch, rows.take(pc.indices_nonzero(mask).to_numpy()))
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -73,4 +69,4 @@ class _UnchangedCopy(CopiedTable):
 
     def read(self, names: Sequence[str], *conditions: Node) -> Iterator[Columns]:
         for rows in map(ColumnBatch, super().read(names, *conditions)):
-            yield filtered(rows, self.is_unchanged(rows)).columns
+            yield rows.filter(self.is_unchanged(rows)).columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import takewhile
@@ -12,14 +12,15 @@ import sqlalchemy as sa
 
 from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
+from dlt_ops_provider.sources.database.compare.buckets import RowBuckets, TextKeyBuckets
 from dlt_ops_provider.sources.database.compare.diff import Diff, Excuse, Excused, Layout
 from dlt_ops_provider.sources.database.compare.digests import DIALECTS
-from dlt_ops_provider.sources.database.compare.ranges import KeyRange, NewestRows, Side
-from dlt_ops_provider.sources.database.compare.sides import Buckets, CopiedTable, SourceTable, Sums
+from dlt_ops_provider.sources.database.compare.ranges import KeyRange, NewestRows
+from dlt_ops_provider.sources.database.compare.sides import CopiedTable, SourceTable
 from dlt_ops_provider.sources.database.query import raw, up_to
 
-_BUCKETS_OF_A_RANGE, _BUCKETS_OF_A_TABLE = 2039, 32749
-"""Both are primes, so that keys which rise in steps still fill all buckets."""
+_BUCKETS_OF_A_RANGE, _BUCKETS_OF_KEYS, _BUCKETS_OF_A_TABLE = 2039, 8191, 32749
+"""All are primes, so that keys which rise in steps still fill all buckets. Fewer stay in the processor's cache."""
 _MOST_KEYS_LEFT_OUT = 5000
 
 
@@ -73,7 +74,7 @@ class Comparer:
                 low = [after[name] if self.source.data_type(name) == "text" else int(after[name]) for name in columns]
                 rest = KeyRange(columns, low)
         query = self.source.select(columns, rest.condition(self.source)).order_by(*map(self.source.ordered, columns))
-        for batch in list(self.source.read(query.offset(rows - 1).limit(2 + len(self.layout.erased or ())))):
+        for batch in list(self.source.batches(query.offset(rows - 1).limit(2 + len(self.layout.erased or ())))):
             kept = self.layout.without_erased(ColumnBatch(batch)).columns  # the range's end is stored
             keys = list(zip(*(self.layout.stored(n, kept[n]).array.to_pylist() for n in columns), strict=True))
             if len(keys) > 1 and None not in (last := keys[0]):
@@ -97,7 +98,7 @@ class Comparer:
         column, dialect = source.table.c[cursor], source.snapshot.dialect.name
         in_source = sa.and_(column.is_not(None), up_to(column, dialect, start))
         bound = source.select([cursor], in_source).order_by(raw(column).desc()).offset(count).limit(1)
-        for batch in list(source.read(bound)):
+        for batch in list(source.batches(bound)):
             (after,) = self.layout.stored(cursor, batch[cursor]).array.to_pylist()
         if after is not None and dialect == "sqlite":
             in_source &= raw(column) > raw(bound.correlate(None).scalar_subquery())
@@ -128,33 +129,32 @@ class Comparer:
         can_sum = {source.dialect, copy.dialect} <= set(DIALECTS) and all(map(copy.data_type, names))
         if not can_sum or any(map(layout.hashing.covering, names)):
             for part, diff in zip(parts, diffs, strict=True):
-                rows = source.read(source.select(read, part.condition(source)))
-                diff.match(rows, copy.read(names, part.condition(copy)), excuse)
+                diff.match(source.read(read, part.condition(source)), copy.read(names, part.condition(copy)), excuse)
             return diffs
-        number = _BUCKETS_OF_A_TABLE if parts == [KeyRange()] else _BUCKETS_OF_A_RANGE
-        is_one_text = len(names) == 1 and {source.data_type(names[0]), copy.data_type(names[0])} == {"text"}
-        is_one_text &= source.hashes_rows and copy.hashes_text
-        buckets = Buckets(self._key, number, source.hashes_rows and copy.hashes_rows, is_one_text)
-
-        def is_wanted(side: Side) -> Any:
-            return side.is_none_of(layout.key[0], left_out) if left_out else side.true()
-
-        def sums(side: Side) -> Sums:
-            return side.sums(names, buckets, [part.condition(side) for part in parts], is_wanted(side))
-
-        with copy.hashing_text() if is_one_text else nullcontext():
-            with ThreadPoolExecutor(1) as pool:
-                summing = pool.submit(sums, source)
-                copied, original = sums(copy), summing.result()
-            unequal = {place for place, _ in copied.items() ^ original.items()}
-            for at, (part, diff) in enumerate(zip(parts, diffs, strict=True)):
-                equal = sum(count for place, (count, _) in original.items() if place[0] == at and place not in unequal)
-                if differing := [bucket for of_part, bucket in unequal if of_part == at]:
-                    theirs, ours = ([part.condition(side), is_wanted(side)] for side in (source, copy))
-                    if equal:
-                        theirs.append(source.in_buckets(buckets, differing))
-                        ours.append(copy.in_buckets(buckets, differing))
-                    diff.match(source.read(source.select(read, *theirs)), copy.read(names, *ours), excuse)
-                diff.source_rows += equal
-                diff.copy_rows += equal
+        buckets = self._buckets(names, parts, left_out)
+        with ThreadPoolExecutor(1) as pool:
+            summing = pool.submit(buckets.sums, source)
+            copied, original = buckets.sums(copy), summing.result()
+        unequal = {place for place, _ in copied.items() ^ original.items()}
+        for at, diff in enumerate(diffs):
+            equal = sum(count for place, (count, _) in original.items() if place[0] == at and place not in unequal)
+            if differing := [bucket for of_part, bucket in unequal if of_part == at]:
+                wanted = differing if equal else []
+                with source.started(buckets.read(source, read, at, wanted)) as rows:
+                    diff.match(rows, buckets.read(copy, names, at, wanted), excuse)
+            diff.source_rows += equal
+            diff.copy_rows += equal
         return diffs
+
+    def _buckets(
+        self, names: Sequence[str], parts: Sequence[KeyRange | NewestRows], left_out: Sequence[Any]
+    ) -> RowBuckets | TextKeyBuckets:
+        source, copy = self.source, self.copy
+        is_native = source.hashes_rows and copy.hashes_rows
+        if parts != [KeyRange()]:
+            return RowBuckets(self._key, names, _BUCKETS_OF_A_RANGE, is_native, parts, left_out)
+        number = _BUCKETS_OF_KEYS if set(names) == set(self._key) else _BUCKETS_OF_A_TABLE
+        is_one_text = len(names) == 1 and source.data_type(names[0]) == copy.data_type(names[0]) == "text"
+        if is_one_text and source.hashes_rows and (copy.hashes_rows or copy.is_local):
+            return TextKeyBuckets(names[0], number)
+        return RowBuckets(self._key, names, number, is_native, parts, left_out)

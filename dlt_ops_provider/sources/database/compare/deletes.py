@@ -68,7 +68,7 @@ def supersede_quarantined(table: ComparedTable) -> None:
     """Close the open rows whose key the source no longer has."""
     left = table.open_rows.filter(table.open_rows["row_id"].is_valid())
     if len(left):
-        for rows in table.source.read(table.source.select(table.key)):
+        for rows in table.source.read(table.key):
             left = left.filter(pc.invert(pc.is_in(left["row_id"], table.row_ids(ColumnBatch(rows)))))
         table.conclusion.superseded[table.step.resource.name] = left["row_key"].to_pylist()
 

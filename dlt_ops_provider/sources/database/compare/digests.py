@@ -7,17 +7,9 @@ and its rows are read and found to be equal. So a spelling may be wrong, but mus
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlt_ops_provider.sources.database.compare.text_hash import FUNCTION
-
 DIALECTS = ("postgres", "duckdb", "mysql")
 NATIVE = "postgres on both sides"
 """A dialect for Postgres 14 or later, which hashes a row without making text of it, in a third of the time."""
-ONE_TEXT = {"postgres": "one text on postgres", "duckdb": "one text on duckdb"}
-"""Dialects for a row that is only a text key. They use Postgres's text hash, which we register in DuckDB."""
-_TEXT_HASH = {
-    ONE_TEXT["postgres"]: """hashtextextended(coalesce({}, '\x1f') COLLATE "C", 0)""",
-    ONE_TEXT["duckdb"]: f"{FUNCTION}(coalesce({{}}, '\x1f'))",
-}
 _SEPARATOR = "'\x1f'"
 _MOST_ARGUMENTS = 90  # Postgres takes 100
 _NUMBER = {
@@ -80,8 +72,6 @@ def digest(dialect: str, row: Sequence[Value]) -> str:
 
 def number(dialect: str, values: Sequence[Value]) -> str:
     """The SQL for a row's hash. `concat_ws` leaves out a null, so text and bytes also say whether they are null."""
-    if dialect in _TEXT_HASH:
-        return _TEXT_HASH[dialect].format(values[0].sql)
     if dialect == NATIVE:
         fields = ", ".join(_NATIVE.get(data_type, "{0}").format(sql) for sql, data_type in values)
         # The hash of a row is linear in those of its fields, so a sum would not show that two rows had swapped a value.

@@ -88,7 +88,7 @@ def reload_with_new_key(table: ComparedTable, load: Callable[[ColumnBatch], obje
     Returns whether this load deletes the old rows.
     """
     count = 0
-    for rows in map(ColumnBatch, table.source.read(table.source.select(table.source.names))):
+    for rows in map(ColumnBatch, table.source.read(table.source.names)):
         count += len(rows)
         load(rows)
     results.waiting_columns(table, only_reports=False)

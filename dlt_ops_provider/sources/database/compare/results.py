@@ -75,7 +75,7 @@ def waiting_columns(table: ComparedTable, *, only_reports: bool) -> list[str]:
     waiting: list[str] = []
     for name in [name for name in table.source.names if name not in table.layout.types]:
         query = table.source.select(table.source.names, table.source.table.c[name].is_not(None)).limit(1)
-        for rows in list(map(ColumnBatch, table.source.read(query))):
+        for rows in list(map(ColumnBatch, table.source.batches(query))):
             if not (waiting or only_reports or table.step.processor.rejected or table.excused(rows).may_lack):
                 table.step.repair(rows)
             waiting.append(name)

@@ -3,10 +3,10 @@
 Columns go by the source's names on both sides.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
@@ -17,37 +17,14 @@ from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.duckdb import DuckDBDialect
 from dlt_ops_provider.destinations.sql import Node, any_of, count_rows, is_null, not_, select, verbatim
 from dlt_ops_provider.errors import DestinationError
+from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.personal.exclusion import Exclusion
 from dlt_ops_provider.rows.pipe.read import ColumnBatch
 from dlt_ops_provider.sources.database.columns import MYSQL, column_for
-from dlt_ops_provider.sources.database.compare import digests
 from dlt_ops_provider.sources.database.compare.digests import Value
-from dlt_ops_provider.sources.database.compare.text_hash import registered
 from dlt_ops_provider.sources.database.query import raw
 from dlt_ops_provider.sources.database.snapshot import Columns, Snapshot
-
-Sums = dict[tuple[int, int | None], tuple[int, int]]
-"""The row count and the digest of each bucket, by the number of the table's part and of the bucket."""
-
-
-class Buckets(NamedTuple):
-    """How rows are divided by their keys, to be summed."""
-
-    key: Sequence[str]
-    number: int
-    is_native: bool
-    is_one_text: bool
-
-    @property
-    def sums_of_hashes(self) -> list[str]:
-        """Where the key is all of a row, a subquery hashes it once. `OFFSET 0` keeps Postgres from undoing that."""
-        return ["part", digests.bucket_of("hashed", self.number), "count(*)", "sum(hashed)"]
-
-    def dialect_of(self, side: "SourceTable | CopiedTable") -> str:
-        if self.is_one_text:
-            return digests.ONE_TEXT[side.dialect]
-        return digests.NATIVE if self.is_native else side.dialect
 
 
 @dataclass
@@ -79,35 +56,40 @@ class SourceTable:
     def select(self, names: Sequence[str], *conditions: Any) -> Any:
         return sa.select(*(self.table.c[name] for name in names)).where(self.where, *conditions)
 
-    def read(self, query: Any) -> Iterator[Columns]:
+    def read(self, names: Sequence[str], *conditions: Any) -> Iterator[Columns]:
+        return self.batches(self.select(names, *conditions))
+
+    def batches(self, query: Any) -> Iterator[Columns]:
         for columns in self.snapshot.batches(query, in_utc=self.in_utc):
             has_all = len(columns) == len(self.table.c)
             yield self.exclusion.trimmed(ColumnBatch(columns), has_all_columns=has_all).columns
 
-    def sums(self, names: Sequence[str], buckets: Buckets, parts: Sequence[Any], is_wanted: Any) -> Sums:
-        """`parts` has one or two conditions.
+    def started(self, rows: Iterator[Columns]) -> AbstractContextManager[Iterator[Columns]]:
+        """Have the server look for these rows already, if they are the same whenever it does.
 
-        `is_wanted` is not in the WHERE, where DuckDB would read every row for it.
+        MySQL would not wait long for them to be taken.
         """
-        part = sa.case((~is_wanted, sa.null()), (parts[0], sa.literal_column("0")), else_=sa.literal_column("1"))
-        if buckets.is_one_text:
-            hashed: Any = sa.literal_column(digests.number(buckets.dialect_of(self), [self._as_value(names[0])]))
-            rows = sa.select(part.label("part"), hashed.label("hashed")).select_from(self.table)
-            once = rows.where(self.where, sa.or_(*parts)).offset(sa.literal_column("0")).subquery("hashes")
-            summed: Any = sa.select(*map(sa.literal_column, buckets.sums_of_hashes)).select_from(once)
-            return _sums(self.snapshot.rows(summed.group_by(sa.text("1, 2")), in_utc=self.in_utc))
-        digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
-        columns: list[Any] = [
-            part,
-            sa.literal_column(self._bucket(buckets)),
-            sa.func.count(),
-            sa.literal_column(digest),
-        ]
-        query = sa.select(*columns).select_from(self.table).where(self.where, sa.or_(*parts))
-        return _sums(self.snapshot.rows(query.group_by(sa.text("1, 2")), in_utc=self.in_utc))
+        return read_ahead(rows) if self.dialect == "postgres" and self.snapshot.is_fixed else nullcontext(rows)
 
-    def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Any:
-        return sa.literal_column(_is_among(self._bucket(buckets), wanted))
+    def sums(self, bucket: str, digest: str, parts: Sequence[Any], is_wanted: Any) -> Sequence[Any]:
+        """Rows of a part's number, a bucket, its count and its digest. `parts` has one or two conditions.
+
+        A row that is not wanted has a null for its part. In the WHERE, DuckDB would read every row for `is_wanted`.
+        """
+        part = sa.case((~is_wanted, sa.null()), (parts[0], self.verbatim("0")), else_=self.verbatim("1"))
+        query = sa.select(part, self.verbatim(bucket), sa.func.count(), self.verbatim(digest)).select_from(self.table)
+        query = query.where(self.where, sa.or_(*parts)).group_by(sa.text("1, 2"))
+        return self.snapshot.rows(query, in_utc=self.in_utc)
+
+    def sums_of_hashes(self, hashed: str, bucket: str) -> Sequence[Any]:
+        """Rows of a bucket, its count and its sum. `OFFSET 0` keeps Postgres from computing `hashed` twice."""
+        hashes = sa.select(self.verbatim(hashed).label("hashed")).select_from(self.table).where(self.where)
+        query = sa.select(self.verbatim(bucket), sa.func.count(), self.verbatim("sum(hashed)"))
+        query = query.select_from(hashes.offset(self.verbatim("0")).subquery("hashes")).group_by(sa.text("1"))
+        return self.snapshot.rows(query, in_utc=self.in_utc)
+
+    def verbatim(self, sql: str) -> Any:
+        return sa.literal_column(sql)
 
     def ordered(self, name: str) -> Any:
         column, dialect = self.table.c[name], self.snapshot.dialect.name
@@ -131,14 +113,7 @@ class SourceTable:
     def is_none_of(self, name: str, values: Sequence[Any]) -> Any:
         return self.ordered(name).not_in(list(map(self.value, values)))
 
-    def _bucket(self, buckets: Buckets) -> str:
-        return digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
-
-    def _quoted(self, name: str) -> str:
-        """SQLAlchemy doubles a percent sign here, and again in a literal column."""
-        return self.snapshot.dialect.identifier_preparer.quote_identifier(name).replace("%%", "%")
-
-    def _as_value(self, name: str) -> Value:
+    def as_value(self, name: str) -> Value:
         declared, sql = self.table.c[name].type, self._quoted(name)
         kind = column_for(declared, self.snapshot.dialect.name)
         if isinstance(kind.stored, sa.ARRAY):
@@ -150,6 +125,10 @@ class SourceTable:
         elif self.dialect == "postgres" and kind.data_type == "text" and type(declared) not in (sa.TEXT, sa.VARCHAR):
             sql = f"(CASE WHEN num_nulls({sql}) = 0 THEN concat({sql}) END)"
         return Value(sql, "timestamptz" if kind.data_type == "timestamp" and kind.stored.timezone else kind.data_type)
+
+    def _quoted(self, name: str) -> str:
+        """SQLAlchemy doubles a percent sign here, and again in a literal column."""
+        return self.snapshot.dialect.identifier_preparer.quote_identifier(name).replace("%%", "%")
 
 
 @dataclass
@@ -172,12 +151,9 @@ class CopiedTable:
         return self.dialect == "postgres" and getattr(connection, "server_version", 0) >= 140000
 
     @property
-    def hashes_text(self) -> bool:
-        """Whether it can hash text as Postgres does, inside `hashing_text`."""
-        return self.hashes_rows or isinstance(self.adapter, DuckDBDialect)
-
-    def hashing_text(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.hashes_rows else registered(self.adapter.client.sql_client.native_connection)
+    def is_local(self) -> bool:
+        """Whether its engine runs in this process, so that its rows are cheap to read."""
+        return isinstance(self.adapter, DuckDBDialect)
 
     def stored_name(self, name: str) -> str:
         return self.schema.names.of((name,))
@@ -213,23 +189,19 @@ class CopiedTable:
                 found = dict(zip(present, batch, strict=True))
                 yield {name: found.get(name, pa.nulls(len(batch[0]))) for name in names}
 
-    def sums(self, names: Sequence[str], buckets: Buckets, parts: Sequence[Node], is_wanted: Node) -> Sums:
-        digest = digests.digest(buckets.dialect_of(self), list(map(self._as_value, names)))
+    def sums(self, bucket: str, digest: str, parts: Sequence[Node], is_wanted: Node) -> Sequence[Any]:
         part = exp.case().when(not_(is_wanted), exp.null(), copy=False)
         part = part.when(parts[0], exp.Literal.number(0), copy=False).else_(exp.Literal.number(1), copy=False)
-        columns = [part, verbatim(self._bucket(buckets)), count_rows(), verbatim(digest)]
-        query = self._select(columns, exp.or_(*parts))
-        if buckets.is_one_text:
-            hashed = verbatim(digests.number(buckets.dialect_of(self), [self._as_value(names[0])]))
-            rows = self._select([exp.alias_(part, "part"), exp.alias_(hashed, "hashed")], exp.or_(*parts))
-            query = exp.select(*map(verbatim, buckets.sums_of_hashes)).from_(rows.offset(0).subquery("hashes"))
-        with self._as_destination_errors():
-            if self.hashes_rows:  # compiling the query takes longer than it saves
-                self.adapter.execute("SET jit = off")
-            return _sums(self.adapter.run(query.group_by(exp.Literal.number(1), exp.Literal.number(2), copy=False)))
+        query = self._select([part, verbatim(bucket), count_rows(), verbatim(digest)], exp.or_(*parts))
+        return self._summed(query.group_by(exp.Literal.number(1), exp.Literal.number(2), copy=False))
 
-    def in_buckets(self, buckets: Buckets, wanted: Collection[int | None]) -> Node:
-        return verbatim(_is_among(self._bucket(buckets), wanted))
+    def sums_of_hashes(self, hashed: str, bucket: str) -> Sequence[Any]:
+        hashes = self._select([exp.alias_(verbatim(hashed), "hashed")]).offset(0).subquery("hashes")
+        query = exp.select(verbatim(bucket), count_rows(), verbatim("sum(hashed)")).from_(hashes)
+        return self._summed(query.group_by(exp.Literal.number(1)))
+
+    def verbatim(self, sql: str) -> Node:
+        return verbatim(sql)
 
     def ordered(self, name: str) -> Node:
         column = self.adapter.sql.column(self.stored_name(name), "t")
@@ -249,6 +221,12 @@ class CopiedTable:
     def is_none_of(self, name: str, values: Sequence[Any]) -> Node:
         return not_(self.adapter.sql.among(self.ordered(name), values))
 
+    def as_value(self, name: str) -> Value:
+        sql, stored = self.adapter.sql, self.stored_name(name)
+        column = self.schema.before[stored]
+        has_zone = column["data_type"] == "timestamp" and column.get("timezone") is not False
+        return Value(sql.text(sql.column(stored, "t")), "timestamptz" if has_zone else str(column["data_type"]))
+
     @contextmanager
     def _as_destination_errors(self) -> Iterator[None]:
         """Inside an extract, any other class of error would be taken for the source's."""
@@ -257,31 +235,18 @@ class CopiedTable:
         except Exception as error:
             raise DestinationError(f"reading the copy failed: {self.describe(error)}") from error
 
-    def _bucket(self, buckets: Buckets) -> str:
-        return digests.bucket(buckets.dialect_of(self), list(map(self._as_value, buckets.key)), buckets.number)
+    def _summed(self, query: Node) -> Sequence[Any]:
+        with self._as_destination_errors():
+            if self.hashes_rows:  # compiling the query takes longer than it saves
+                self.adapter.execute("SET jit = off")
+            return self.adapter.run(query)
 
     def _select(self, columns: Sequence[Node], *conditions: Node) -> Node:
         return select(columns, self.adapter.sql.table(self.schema.name, "t"), self.where.copy(), *conditions)
 
     def _readable(self, name: str) -> Node:
         """Drivers parse JSON in their own ways, so it is asked for as text."""
-        column = self._as_value(name)
+        column = self.as_value(name)
         if column.data_type == "json":
             return verbatim(f"CASE WHEN {column.sql} IS NOT NULL THEN {self.adapter.as_json(column.sql)} END")
         return verbatim(column.sql)
-
-    def _as_value(self, name: str) -> Value:
-        sql, stored = self.adapter.sql, self.stored_name(name)
-        column = self.schema.before[stored]
-        has_zone = column["data_type"] == "timestamp" and column.get("timezone") is not False
-        return Value(sql.text(sql.column(stored, "t")), "timestamptz" if has_zone else str(column["data_type"]))
-
-
-def _is_among(bucket: str, wanted: Collection[int | None]) -> str:
-    numbers = ", ".join("NULL" if each is None else str(each) for each in wanted)
-    return f"({bucket} IN ({numbers}) OR {bucket} IS NULL)" if None in wanted else f"({bucket} IN ({numbers}))"
-
-
-def _sums(rows: Sequence[Any]) -> Sums:
-    wanted = (row for row in rows if row[0] is not None)
-    return {(part, bucket and int(bucket)): (count, int(digest)) for part, bucket, count, digest in wanted}

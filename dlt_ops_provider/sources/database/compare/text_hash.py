@@ -1,41 +1,34 @@
-"""Postgres's own hash of text, for DuckDB. Both have MD5, but Postgres takes four times as long over it.
+"""Postgres's own hash of text, in its SQL and for Arrow. MD5 would take Postgres four times as long.
 
 It is Bob Jenkins's lookup3, as `hashtextextended` computes it without a seed on a little-endian machine. Against any
 other server all sums differ, and the keys are read and compared.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-FUNCTION = "_dlt_ops_text_hash"
-
+_NULL = "\x1f"
 _START = 0x9E3779B9 + 3923095
 _MOST_ROUNDS = 500_000
 _MIXING, _FINISHING = (4, 6, 8, 16, 19, 4), (14, 11, 25, 16, 4, 14, 24)
 
 
-@contextmanager
-def registered(connection: Any) -> Iterator[None]:
-    connection.create_function(FUNCTION, text_hash, ["VARCHAR"], "BIGINT", type="arrow")
-    try:
-        yield
-    finally:
-        connection.remove_function(FUNCTION)
+def in_sql(text: str) -> str:
+    return f"""hashtextextended(coalesce({text}, '{_NULL}') COLLATE "C", 0)"""
 
 
-def text_hash(texts: Any) -> Any:
-    """Hash an Arrow column without nulls. Each twelve bytes are mixed into three words, and then the rest."""
+def of_array(texts: Any) -> NDArray[np.int64]:
+    """Each twelve bytes are mixed into three words, and then the rest."""
+    texts = texts.cast(pa.string()).fill_null(_NULL)
     lengths = pc.binary_length(texts).to_numpy().astype(np.uint32)
     rounds, most = lengths // 12, int(lengths.max(initial=0)) // 12
     if len(texts) > 1 and most * len(texts) > _MOST_ROUNDS:  # one long text would have all padded to its length
-        return pa.concat_arrays([text_hash(texts[: len(texts) // 2]), text_hash(texts[len(texts) // 2 :])])
-    padded = pc.ascii_rpad(texts, 12 * (most + 1), "\0")
-    data = (padded.combine_chunks() if isinstance(padded, pa.ChunkedArray) else padded).buffers()[2]
+        return np.concatenate([of_array(texts[: len(texts) // 2]), of_array(texts[len(texts) // 2 :])])
+    data = pc.ascii_rpad(texts, 12 * (most + 1), "\0").buffers()[2]
     words = np.frombuffer(data, "<u4", 3 * (most + 1) * len(texts)).reshape(len(texts), most + 1, 3)
     state = np.tile(lengths + np.uint32(_START), (3, 1))
     for at in range(most):
@@ -47,7 +40,7 @@ def text_hash(texts: Any) -> Any:
         changed, other = state[(step + 2) % 3], state[(step + 1) % 3]
         changed ^= other
         changed -= _rotated(other, bits)
-    return pa.array((state[1].astype(np.uint64) << np.uint64(32) | state[2]).view(np.int64))
+    return np.asarray(state[1].astype(np.uint64) << np.uint64(32) | state[2]).view(np.int64)
 
 
 def _mixed(state: Any) -> Any:
