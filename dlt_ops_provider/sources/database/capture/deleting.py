@@ -46,7 +46,7 @@ class DeletedKeys:
             return 0
         if not table.comparer.copy.has_more_rows_than(2 * count):  # only all of the keys can tell if it looks emptied
             is_refilled = table.step.processor.passed > _FEW_NEW * count  # as a queue is
-            return deletes.delete_gone(table, table.comparer.keys(), table.deletes, may_empty=is_refilled)
+            return deletes.delete_gone(table, table.comparer.keys, table.deletes, may_empty=is_refilled)
         batches: list[Iterable[Any]] = [(keys.columns for keys in self._spool)]
         batches += [diff.keys_only_in_copy() for diff in diffs]
         deletes.delete_keys(table, table.deletes, chain(*batches))

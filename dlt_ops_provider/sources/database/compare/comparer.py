@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -34,13 +35,16 @@ class Comparer:
     excuse: Excuse
     written: TableWriter | None
     """The writer of the rows that the run will load."""
+    compares_keys: bool
+    """Whether the run compares all keys, beside any part of the table."""
     stack: ExitStack
 
     def whole(self) -> Diff:
         return self._compare(self.layout, self.source.names, [KeyRange()], self.excuse)[0]
 
+    @cached_property
     def keys(self) -> Diff:
-        """Compare only the keys of the whole table. A missing row comes with just its key and its cursor."""
+        """The comparison of only the keys of the whole table. A missing row comes with just its key and its cursor."""
         layout = self.layout
         keys = replace(layout, types={name: layout.types[name] for name in layout.key}, identity=layout.key)
         erased_by = filter(layout.erased.fields.covering, self.source.names) if layout.erased else ()
@@ -58,7 +62,7 @@ class Comparer:
             parts.append(self._newest_rows(start, newest, within))
         if not parts:
             return []
-        diffs = self._compare(self.layout, self.source.names, parts, self.excuse, self._keys_being_merged())
+        diffs = self._compare(self.layout, self.source.names, parts, self.excuse, self._keys_that_change())
         if isinstance(parts[-1], NewestRows):
             diffs[-1].counts["only_in_copy"] = 0
         return diffs
@@ -106,14 +110,16 @@ class Comparer:
             in_source &= ~up_to(column, dialect, after)
         return NewestRows(cursor, after, in_source, dialect == "sqlite", besides)
 
-    def _keys_being_merged(self) -> list[Any]:
-        """The keys that this run merges, if they are few and simple. Their buckets would differ, so sums omit them."""
-        key = self.layout.key
-        if not (self.written and self.layout.merges and len(key) == 1 and self._has_one_order(key[0])):
+    def _keys_that_change(self) -> list[Any]:
+        """Those that this run merges or deletes, if few and simple. Their buckets would differ, so sums omit them."""
+        key, found = self.layout.key, []
+        if not (self.layout.merges and len(key) == 1 and self._has_one_order(key[0])):
             return []
-        if self.written.rows > _MOST_KEYS_LEFT_OUT:
-            return []
-        return list(self.written.read([self.copy.stored_name(key[0])]).column(0).to_pylist())
+        if self.written and self.written.rows <= _MOST_KEYS_LEFT_OUT:
+            found += self.written.read([self.copy.stored_name(key[0])]).column(0).to_pylist()
+        if self.compares_keys and self.keys.counts["only_in_copy"] <= _MOST_KEYS_LEFT_OUT:
+            found += [value for (column,) in self.keys.keys_only_in_copy() for value in column.to_pylist()]
+        return found
 
     def _compare(
         self,

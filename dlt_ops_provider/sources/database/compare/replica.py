@@ -30,7 +30,7 @@ def keep_equal(
     if table.destination.is_refresh or table.step.processor.mode.disposition == "replace":
         # The table keeps its rows while one is quarantined, and needs only that one's old version.
         if table.key and table.step.processor.missing.has_rejected and table.schema.is_loaded:
-            deletes.delete_gone(table, table.comparer.keys(), "remove", may_empty=table.step.processor.passed > 0)
+            deletes.delete_gone(table, table.comparer.keys, "remove", may_empty=table.step.processor.passed > 0)
         return
     if not (cursor and table.step.processor.extract_range.has_started):
         apply_deletes(table)
@@ -58,7 +58,7 @@ def keep_equal(
         compared = _compare_next_part(table, state, compare_rows)
     keys = compared.diffs[0] if compared.is_whole else None
     if table.deletes and not keys:
-        keys = table.comparer.keys()
+        keys = table.comparer.keys
         if deletes.lacks_old_rows(table, keys, compared):
             compared = pace.whole(table.comparer, state)
     if compared.is_whole and not (is_asked or table.deletes):
@@ -106,7 +106,7 @@ def reload_with_new_key(table: ComparedTable, load: Callable[[ColumnBatch], obje
 def apply_deletes(table: ComparedTable) -> None:
     """Apply `deletes` by keys alone, for a table that this run has read whole or whose values cannot be compared."""
     if table.key and (table.destination.compares or (table.deletes and table.schema.is_loaded)):
-        keys = table.comparer.keys()
+        keys = table.comparer.keys
         keys.counts["missing"], deleted = 0, deletes.delete_gone(table, keys, table.deletes)
         if table.destination.compares:
             results.conclude(table, Compared([keys], ends_a_round=True), deleted=deleted)

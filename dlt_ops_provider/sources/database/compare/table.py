@@ -65,7 +65,8 @@ class ComparedTable:
     @cached_property
     def comparer(self) -> Comparer:
         copy, written = self.copy(marked=False), self.step.processor.package.writer.tables.get(self.schema.name)
-        return Comparer(self.source, copy, self.layout, self.excused, written, self.stack)
+        compares_keys = bool(self.deletes and self.step.cursor)
+        return Comparer(self.source, copy, self.layout, self.excused, written, compares_keys, self.stack)
 
     def copy(self, *, marked: bool) -> CopiedTable:
         adapter, schema = self.destination.target.adapter, self.schema
