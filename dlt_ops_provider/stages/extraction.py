@@ -104,7 +104,9 @@ class Extraction:
         self.ctx, self.run, self.source, self.target = ctx, run, source, target
         self.restored, self.plan, self.replay = restored, plan, replay
         self.sensitive = Sensitive.of(ctx.project, ctx.source)
-        self.checks = row_by_row(checks, list(plan.ranges)) if replay else checks
+        self.checks = checks
+        if replay:
+            self.checks = row_by_row(checks, [each.name for each in source.resources.extracted if replay.reaches(each)])
         column = ctx.project.settings.load_timestamp_column
         stamp = (column, run.started_at) if column else None
         self.package = Package(ctx.source, run.run_id, folder, target, restored.live, ctx.host.progress, stamp)

@@ -104,6 +104,10 @@ class Replay:
                 below = [each.resource for each in steps if parent_chain(each.resource)[-1].name == step.resource.name]
                 replace_data(step.resource, self._pages([each.name for each in below]))
 
+    def reaches(self, resource: DltResource) -> bool:
+        """Whether a resource may get rows. One that only stands above those with open rows gets none."""
+        return resource.name in self._candidates.resources or self.feeds(resource)
+
     def feeds(self, resource: DltResource) -> bool:
         """Whether a transformer may get another resource's replayed rows."""
         return any(each.name in self._candidates.resources for each in parent_chain(resource)[1:])
