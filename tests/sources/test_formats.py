@@ -162,6 +162,7 @@ def test_a_bad_line_is_one_bad_row_with_its_place(shop, blocks, request):
         (10, '5,e,"5', "line 10 of a.csv has an unclosed quote"),
     ]
     assert shop.run(trigger="replay").still_held == 3
+    assert shop.query("select distinct resource_name from _dlt_ops_checks") == [("shop",)]
 
 
 @pytest.mark.slow
@@ -286,9 +287,28 @@ def test_line_numbers_hold_across_blocks_with_any_line_ends(shop, small_blocks):
         reads(shop, {"b.csv": f"id,name\n{rows}30,ü\n".encode("cp1252")}, config=HOLD)
 
 
-def test_a_line_of_totals_is_no_row(shop):
+@pytest.mark.parametrize("arguments", ["", pytest.param('comment = "#"', marks=pytest.mark.slow)])
+def test_a_closing_line_of_totals_is_a_bad_line_unless_it_is_skipped_or_kept(shop, arguments):
+    text = "name,amount\nTotal,1\nAnna,2\nGrand Total:,3\n"
+    with pytest.raises(AssertionFailedError, match=r'line 4 of a looks like a line of totals.*"skip"'):
+        reads(shop, {"a": text}, arguments)
+    others = {"noted": "name,amount\nSum,0\nIn euros,\n", "short": "name,note,amount\nTotal,0\n"}
+    reads(shop, others, f'{arguments}\ntotals = "skip"')
+    reads(shop, {"b": "name,amount\nTotal,4\n"}, f'{arguments}\ntotals = "keep"')
+    assert shop.column("amount", "shop") == [1, 2, 4]
+
+
+def test_a_line_of_totals_above_other_rows_does_not_make_its_column_text(shop):
     with pytest.raises(AssertionFailedError, match=r"column 'id' has changed type from bigint.*'Total'"):
-        reads(shop, {"a.csv": f"{CLEAN}Total,,1270.49\n"})
+        reads(shop, {"a.csv": f"{CLEAN}Total,,1270.49\n3,Mia,1\n"})
+
+
+def test_codes_in_a_later_file_name_their_setting_and_an_ending_matches_in_any_case(shop):
+    files = {"a.csv": "id,zip\n1,99501\n", "b.CSV": "id,zip\n2,99502\n3,01234\n", "c.txt": "x"}
+    with pytest.raises(SourceError, match=r"""b\.CSV: line 3 has a code in column 'zip'.*"zip" = "string\""""):
+        reads(shop, files, 'file_glob = "*.csv"', HOLD)
+    reads(shop, {}, 'file_glob = "*.csv"\ndtype = { zip = "string" }')
+    assert shop.column("zip", "shop") == ["01234", "99501", "99502"]
 
 
 def test_arguments_that_only_pandas_knows_keep_working(shop):

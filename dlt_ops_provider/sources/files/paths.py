@@ -11,12 +11,22 @@ _TEMPORARY = re.compile(
     r"|\.(part|partial|filepart|crdownload|tmp|_COPYING_)$"
 )
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zip)$")
+_ENDING = re.compile(r"(\.[A-Za-z0-9]+)+$")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_temporary(path: str) -> bool:
     """Whether it is an upload under way, or what a program keeps beside its files, such as a lock or a checksum."""
     return bool(_TEMPORARY.search(path))
+
+
+def with_any_case_of_ending(glob: str) -> str:
+    """Let `*.csv` match `MAY.CSV` too. The rest of a name keeps its case, as does a name with no wildcard."""
+
+    def any_case(ending: re.Match[str]) -> str:
+        return "".join(f"[{each.lower()}{each.upper()}]" if each.isalpha() else each for each in ending[0])
+
+    return _ENDING.sub(any_case, glob) if re.search(r"[*?[][^/]*$", glob) else glob
 
 
 def in_natural_order(path: str) -> list[Any]:

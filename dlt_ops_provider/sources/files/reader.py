@@ -32,7 +32,7 @@ from dlt_ops_provider.sources.files.formats.choice import take_format
 from dlt_ops_provider.sources.files.formats.format import Format, Other
 from dlt_ops_provider.sources.files.memory import FileMemory, Unread
 from dlt_ops_provider.sources.files.partitions import Partitions, refuse_protected_folders
-from dlt_ops_provider.sources.files.paths import folder_of, is_temporary
+from dlt_ops_provider.sources.files.paths import folder_of, is_temporary, with_any_case_of_ending
 from dlt_ops_provider.sources.files.portions import UnreadFiles
 from dlt_ops_provider.sources.files.rewrites import Rewrites
 from dlt_ops_provider.sources.files.shortened import FileRows, ending_of
@@ -90,6 +90,8 @@ class FolderReader(Reader):
         # The rules are to take it for dlt's reader.
         rows.__wrapped__ = inspect.unwrap(function_of(function))  # type: ignore[attr-defined]
         rows.__signature__ = inspect.signature(lambda files: None)  # type: ignore[attr-defined]
+        if isinstance(glob := listing.get("file_glob"), str):
+            listing["file_glob"] = with_any_case_of_ending(glob)
         listing |= {"files_per_page": sys.maxsize, "extract_content": False}
         made = filesystem.with_name(f"{name}_files", name)(**listing) | dlt.transformer(rows, name=name)
         return self.as_source(

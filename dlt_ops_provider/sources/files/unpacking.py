@@ -22,7 +22,7 @@ from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.process.scratch import scratch
 from dlt_ops_provider.sources.files.content import BUFFER, SourceFile
 from dlt_ops_provider.sources.files.kinds import Kind, kind_of
-from dlt_ops_provider.sources.files.paths import in_natural_order, is_temporary
+from dlt_ops_provider.sources.files.paths import in_natural_order, is_temporary, with_any_case_of_ending
 
 _CODECS: dict[Kind, Callable[[Any], Any]] = {
     Kind.GZIP: gzip.open,
@@ -84,7 +84,7 @@ def _members(content: Content, archive: zipfile.ZipFile, member_glob: str | None
         yield content
         return
     files = [each for each in listed if each.file_size and not is_temporary(each.filename)]
-    members = [each for each in files if fnmatch(each.filename, member_glob or "*")]
+    members = [each for each in files if fnmatch(each.filename, with_any_case_of_ending(member_glob or "*"))]
     endings = sorted({PurePosixPath(each.filename).suffix.lower() for each in files})
     if files and not members:
         raise content.refusal(f"has no member that matches member_glob; the first is {files[0].filename}")

@@ -12,32 +12,29 @@ import pyarrow.csv
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.sources.files.formats.format import Table
+from dlt_ops_provider.sources.files.formats.totals import LABEL
 from dlt_ops_provider.tables.names import plain
 from dlt_ops_provider.tables.values import ConversionError, convert
 
-OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "true_values", "false_values"}
-"""The arguments of pandas that say what a cell means."""
+OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "true_values", "false_values", "totals"}
+"""The arguments that say what a cell means. All but the last are those of pandas."""
 
 # Digits that a number would not keep: a leading zero, a phone number's plus, or more than fit in 64 bits.
 _CODE = re.compile(r"0\d[\d.]*|\+\d{7,}|\d{20,}")
 _NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"\s*[+-]?(\d+,\d+|\d{1,3}([. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)\s*", re.ASCII)
 _NEGATIVE = re.compile(r"\u2212([\d.]+)|\((\d+\.\d+)\)|(\d+\.\d+)-")  # as typeset, and as accounts have it
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
 _DTYPES = {"int": "bigint", "uint": "bigint", "float": "double", "double": "double", "bool": "bool"}
 _DTYPES |= dict.fromkeys(("str", "object", "category", "text"), "text")
 _NUMBERS = ("bigint", "double", "decimal")
 _DIGITS_OF_A_FLOAT, _SAMPLE = 15, 100
 
 
-class CommaError(ValueError):
-    """Numbers with a comma, which may set off their decimals or their thousands."""
+class CellError(ValueError):
+    """A cell that needs a setting before its column can be read. `problem` is worded to follow its line."""
 
-    def __init__(self, name: str, position: int) -> None:
-        super().__init__(
-            f'has a number with a comma in column {name!r}. Say what it means: decimal = ",", or '
-            f'thousands = ",", or dtype = {{ "{name}" = "string" }} if it is text'
-        )
+    def __init__(self, problem: str, position: int) -> None:
+        super().__init__(problem)
         self.position = position
 
 
@@ -72,6 +69,8 @@ class Cells:
         values = self._as_numbers(cells, kind, takes_codes=is_stated)
         if isinstance(values, list):
             self._refuse_commas(name, cells)
+            if not (is_stated or self._table.loaded(name)):
+                _refuse_codes(name, values, "int" if kind == "bigint" else "float")
         return self._noted(name, values)
 
     def wanted(self, name: str) -> str | None:
@@ -93,7 +92,7 @@ class Cells:
             values = self._as_numbers(part, "bigint", takes_codes=False)
             is_list = isinstance(values, list)
             # A line of totals is no row, and is found out by the column in which it has that word.
-            kinds = {type(v) for v in values if not (isinstance(v, str) and _TOTAL.fullmatch(v))} if is_list else set()
+            kinds = {type(v) for v in values if not (isinstance(v, str) and LABEL.fullmatch(v))} if is_list else set()
             if str in kinds or (is_list and kinds <= {type(None)}):
                 self._refuse_commas(name, cells)
                 self._found[name] = "text"
@@ -142,7 +141,11 @@ class Cells:
             elif not re.fullmatch(r"\s*([+-]?\d+(\.\d{3})*)?\s*", cell) and (first is None or "." not in first):
                 return
         if first:
-            raise CommaError(name, pc.index(self._with_points(cells), first).as_py())
+            raise CellError(
+                f'has a number with a comma in column {name!r}. Say what it means: decimal = ",", or '
+                f'thousands = ",", or dtype = {{ "{name}" = "string" }} if it is text',
+                pc.index(self._with_points(cells), first).as_py(),
+            )
 
     def _dtype(self, name: str) -> str | None:
         return self._dtypes.get(name, self._dtype_of_all)
@@ -154,6 +157,17 @@ class Cells:
         if self._options.get("keep_default_na"):
             nulls += [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]
         return nulls
+
+
+def _refuse_codes(name: str, values: list[Any], dtype: str) -> None:
+    """A new column that has been typed before its first code was read would stay a number for good."""
+    for position, value in enumerate(values):
+        if isinstance(value, str) and _CODE.fullmatch(value.strip()):
+            raise CellError(
+                f"has a code in column {name!r}, such as digits with a leading zero, where the rows before it had "
+                f'only numbers. Set dtype = {{ "{name}" = "string" }} to load them as text, or "{dtype}" for numbers',
+                position,
+            )
 
 
 def _type_of(dtype: object) -> str:

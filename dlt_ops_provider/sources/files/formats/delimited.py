@@ -18,11 +18,12 @@ from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
 from dlt_ops_provider.sources.files.formats import cells
-from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
+from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
 from dlt_ops_provider.sources.files.formats.format import Format, Table
 from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names, fits
 from dlt_ops_provider.sources.files.formats.lines import LONGEST, Lines, count_lines, refusal
 from dlt_ops_provider.sources.files.formats.quotes import STRAY_QUOTE, Dialect
+from dlt_ops_provider.sources.files.formats.totals import Totals, is_of_totals, with_last
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -39,6 +40,7 @@ class _Block(NamedTuple):
 
     columns: Sequence[Any]
     numbers: Sequence[int]
+    bad_lines: Sequence[Row] = ()
 
 
 class Csv(Format):
@@ -50,7 +52,7 @@ class Csv(Format):
         super().__init__(options, table)
         self._dialect = {key: options[key] for key in _DIALECT & options.keys()}
         self._headers = HeaderFinder(options, self._dialect, table)
-        self._cells = Cells(options, table)
+        self._cells, self._totals = Cells(options, table), Totals(options, table)
         self.resumes = (
             options.keys() <= _OURS | _DIALECT | cells.OPTIONS
             and len(options.get("sep") or options.get("delimiter") or ",") == 1
@@ -86,17 +88,28 @@ class Csv(Format):
             log.info("%s: its rows start after line %s", path, header.end)
         lines.put_back(sample)
         lines.skip_to(max(header.end, content.file.known_lines))
-        with read_ahead(self._parts(path, header, lines), _BLOCKS_AHEAD) as parts:
-            for part in parts:
-                yield self._typed(path, header, part) if isinstance(part, _Block) else part
+        with read_ahead(self._blocks(path, header, lines), _BLOCKS_AHEAD) as blocks:
+            for each, is_last in with_last(each for each in blocks if each.numbers or each.bad_lines):
+                block = self._without_totals(path, header.separator, each) if is_last else each
+                if block.numbers:
+                    yield self._typed(path, header, block)
+                if block.bad_lines:
+                    yield BadLines(block.bad_lines)
 
-    def _parts(self, path: str, header: Header, lines: Lines) -> Iterator[_Block | Batch]:
+    def _without_totals(self, path: str, separator: str, block: _Block) -> _Block:
+        if not (closing := self._totals.closing(block.columns, _text)):
+            return block
+        bad = self._totals.bad_lines(path, block.numbers, [self.shown(separator.join(each)) for each in closing])
+        rows = slice(-len(closing))
+        return _Block([column[rows] for column in block.columns], block.numbers[rows], [*block.bad_lines, *bad])
+
+    def _blocks(self, path: str, header: Header, lines: Lines) -> Iterator[_Block]:
         while text := lines.take_text():
             if plain := self._by_arrow(header, text, lines.count + 1):
                 lines.count += len(plain.numbers)
                 yield plain
             else:
-                yield from self._by_python(path, header, lines.split(text), lines)
+                yield self._by_python(path, header, lines.split(text), lines)
 
     def _by_arrow(self, header: Header, text: str, first: int) -> _Block | None:
         dialect, names = self._dialect_of(header), [str(at) for at in range(len(header.names))]
@@ -126,8 +139,7 @@ class Csv(Format):
             return None
         return _Block(columns, range(first, first + len(table)))
 
-    def _by_python(self, path: str, header: Header, block: list[str], lines: Lines) -> Iterator[_Block | Batch]:
-        """Parse a block line by line. Its bad lines are yielded after its rows."""
+    def _by_python(self, path: str, header: Header, block: list[str], lines: Lines) -> _Block:
         rows: list[list[str]] = []
         numbers: list[int] = []
         bad: list[Row] = []
@@ -141,13 +153,12 @@ class Csv(Format):
                 rows.append(record[:width])
                 numbers.append(number)
                 continue
+            if record and self._totals.are_skipped and is_of_totals(record):
+                continue
             problem = f"has {len(record)} cell(s), where the header has {width}" if record else dialect.problem(text)
             bad.append(bad_line(path, number, problem, self.shown(text)))
-        if rows:
-            texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
-            yield _Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers)
-        if bad:
-            yield BadLines(bad)
+        texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
+        return _Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers, bad)
 
     def _dialect_of(self, header: Header) -> Dialect:
         spaced = {"skipinitialspace": True} if header.is_spaced and not self.table.is_format_1 else {}
@@ -166,7 +177,7 @@ class Csv(Format):
             try:
                 is_text = not isinstance(column, list) and "string" in str(column.type)
                 typed[self.table.field(name, columns)] = self._cells.typed(name, column) if is_text else column
-            except CommaError as error:
+            except CellError as error:
                 raise refusal(path, numbers[error.position], str(error)) from None
         return ColumnBatch(typed, is_untyped=True)
 
@@ -188,12 +199,15 @@ class Csv(Format):
             with copy.open("rb") as stream:
                 self._refuse_wrong_quotes(replace(content, stream=stream), options)
             warnings.filterwarnings("error", "Length of header or names does not match")
-            for frame in pd.read_csv(copy, **usual | options, dtype=types):
-                frame = frame.dropna(how="all")
+            for read, is_last in with_last(pd.read_csv(copy, **usual | options, dtype=types)):
+                frame = read.dropna(how="all")
                 columns = TableBatch(frame).columns
-                yield self._batch(
-                    content.path, {k: _as_string(v) for k, v in columns.items()}, [at + 2 for at in frame.index]
-                )
+                block = _Block(list(map(_as_string, columns.values())), [at + 2 for at in frame.index])
+                if is_last and block.numbers:
+                    block = self._without_totals(content.path, ",", block)
+                yield self._batch(content.path, dict(zip(columns, block.columns, strict=True)), block.numbers)
+                if block.bad_lines:
+                    yield BadLines(block.bad_lines)
 
     def _refuse_wrong_quotes(self, content: Content, options: dict[str, Any]) -> None:
         """Refuse a file with wrong quotes before pandas reads it, as pandas would guess what they mean."""
@@ -259,6 +273,11 @@ def _is_no_row(record: Sequence[str], header: Header) -> bool:
         return True
     cells = [record[0].strip(" \ufeff"), *(cell.strip() for cell in record[1:])]
     return len(cells) > 1 and cells == header.names
+
+
+def _text(cell: Any) -> str:
+    value = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+    return "" if value is None else str(value)
 
 
 def _as_string(column: Any) -> Any:

@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
 from dlt_ops_provider.sources.files.formats import cells
-from dlt_ops_provider.sources.files.formats.cells import Cells, CommaError
+from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
 from dlt_ops_provider.sources.files.formats.format import Format, Table
 from dlt_ops_provider.sources.files.formats.header import (
     LIKE_A_ROW,
@@ -36,6 +36,7 @@ from dlt_ops_provider.sources.files.formats.header import (
 from dlt_ops_provider.sources.files.formats.lines import refusal
 from dlt_ops_provider.sources.files.formats.names import MOST_ABOVE, is_known_header, is_surely_header, may_be_title
 from dlt_ops_provider.sources.files.formats.sheets import workbook
+from dlt_ops_provider.sources.files.formats.totals import Totals, with_last
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -53,19 +54,25 @@ class Excel(Format):
 
     def __init__(self, options: dict[str, Any], table: Table) -> None:
         super().__init__(options, table)
-        self._cells = Cells(options, table)
+        self._cells, self._totals = Cells(options, table), Totals(options, table)
         self._of_times: set[str] = set()
         self._is_placed = any(key in options for key in ("skiprows", "header", "names"))
 
     def parse(self, content: Content) -> Iterator[Batch]:
         with content.on_disk() as path:
             header = None
-            for numbers, columns in self._pages(content, path):
+            for (numbers, columns), is_last in with_last(self._pages(content, path)):
                 header = header or self._header(content.path, zip(numbers, zip(*columns, strict=True), strict=True))
-                if header and numbers[-1] > header.end:
-                    start = bisect_right(numbers, header.end)
+                if not header or numbers[-1] <= header.end:
+                    continue
+                start = bisect_right(numbers, header.end)
+                closing = self._totals.closing([each[start:] for each in columns], _text) if is_last else []
+                rows = slice(start, len(numbers) - len(closing))
+                if numbers[rows]:
                     fitted = replace(header, names=[*header.names, *[""] * len(columns)][: len(columns)])
-                    yield from self._batches(content.path, fitted, numbers[start:], [each[start:] for each in columns])
+                    yield from self._batches(content.path, fitted, numbers[rows], [each[rows] for each in columns])
+                if bad := self._totals.bad_lines(content.path, numbers, [self.shown(",".join(c)) for c in closing]):
+                    yield BadLines(bad)
 
     def _pages(self, content: Content, path: Path) -> Iterator[tuple[Sequence[int], list[Sequence[Any]]]]:
         command = [sys.executable, "-Pm", workbook.__name__, str(path), json.dumps(self.options.get("sheet_name"))]
@@ -146,7 +153,7 @@ class Excel(Format):
                 self.table.field(name, names.values()): self._typed(name, columns[at], kinds[at])
                 for at, name in names.items()
             }
-        except CommaError as error:
+        except CellError as error:
             raise refusal(path, numbers[error.position], str(error)) from None
         if batch := ColumnBatch(typed, is_untyped=True).without({*problems, *repeats}):
             yield batch
