@@ -1,8 +1,8 @@
 """Conforms a resource's new rows, has them checked, and writes each to its table or to the quarantine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from dlt_ops_provider.checks.violations import MISSING, MismatchesByRow, SchemaM
 from dlt_ops_provider.dlt_bridge.resources import model_of, table_name_for
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.rows.identity import Version, stored_column
-from dlt_ops_provider.rows.normalize.conform import Conformed, TargetTable, conform
+from dlt_ops_provider.rows.normalize.conform import TargetTable, conform
 from dlt_ops_provider.rows.normalize.declare import aliases_of, declare
 from dlt_ops_provider.rows.normalize.links import link
 from dlt_ops_provider.rows.normalize.renames import SensitiveSearch, possible_renames
@@ -26,40 +26,18 @@ from dlt_ops_provider.rows.normalize.stored import StoredBatch
 from dlt_ops_provider.rows.package.missing import MissingRows
 from dlt_ops_provider.rows.package.package import Package
 from dlt_ops_provider.rows.personal.hashing import Hashing
+from dlt_ops_provider.rows.pipe.filtered import FilteredBatch
+from dlt_ops_provider.rows.pipe.parts import Part, conform_parts
 from dlt_ops_provider.rows.pipe.read import FileOrigin
 from dlt_ops_provider.rows.quarantine.resource import ResourceQuarantine, Routed
 from dlt_ops_provider.store.quarantine import Declarations
-from dlt_ops_provider.store.row_json import TABLES, Form
+from dlt_ops_provider.store.row_json import TABLES
 from dlt_ops_provider.tables.declared import mode_of
 from dlt_ops_provider.tables.load import ExtractRange
-from dlt_ops_provider.tables.names import plain, plain_set
 from dlt_ops_provider.tables.own import FILE
 from dlt_ops_provider.tables.types import ColumnType
-from dlt_ops_provider.tables.values import Cause, type_of
+from dlt_ops_provider.tables.values import Cause
 from dlt_ops_provider.tables.write_mode import WriteMode
-
-
-@dataclass
-class FilteredBatch:
-    """Rows that the cursor has let through."""
-
-    given: Batch
-    """As the source has yielded them."""
-    typed: Batch
-    """As the model has converted them. Without a model, this is `given`."""
-    mismatches: MismatchesByRow
-    metas: Sequence[Any]
-    form: Form
-
-    def without(self, positions: Collection[int]) -> "FilteredBatch":
-        if not positions:
-            return self
-        given = self.given.without(positions)
-        typed = given if self.typed is self.given else self.typed.without(positions)
-        kept = np.delete(np.arange(len(self.given)), list(positions))
-        mismatches = {int(kept.searchsorted(at)): found for at, found in self.mismatches.items() if at not in positions}
-        metas = [self.metas[at] for at in kept.tolist()] if any(self.metas) else self.metas[: len(kept)]
-        return FilteredBatch(given, typed, mismatches, metas, self.form)
 
 
 @dataclass
@@ -70,18 +48,6 @@ class Outcome:
     rejections: dict[int, Any]
     """The reasons, by position."""
     discarded: set[int]
-
-
-@dataclass
-class _Part:
-    """The rows of a batch that are bound for one table."""
-
-    to: TargetTable
-    name: str
-    positions: Sequence[int]
-    batch: Batch
-    ignored: set[int] = field(default_factory=set)
-    conformed: Conformed = field(default_factory=Conformed)
 
 
 class BatchProcessor:
@@ -144,17 +110,17 @@ class BatchProcessor:
         if self.loads and not self.resource.has_dynamic_table_name:
             to = self.target_table(None, meta, columnar=isinstance(batch, TableBatch))
             if materialize and not to.table_schema.is_loaded:
-                self._write(_Part(to, "", (), batch, conformed=conform(batch, to)), np.ones(0, bool))
+                self._write(Part(to, "", (), batch, conformed=conform(batch, to)), np.ones(0, bool))
 
     def process(self, filtered: FilteredBatch, clear: FilteredBatch) -> Outcome:
         """Check and write a batch. `clear` is the same rows before they were hashed, which only the checks see."""
         mismatches = dict(filtered.mismatches)
         parts = list(self._parts(filtered, mismatches)) if self.loads else []
-        markers = {part.positions[at] for part in parts for at in _delete_markers(part)}
+        markers = {part.positions[at] for part in parts for at in part.delete_markers()}
         while True:
             verdict = self._examine(filtered, clear, parts, mismatches, markers)
             # A row that will be rejected must not give a new column its type.
-            if not sum(_ignore_for_types(part, verdict.rejected) for part in parts):
+            if not sum(part.ignore_for_types(verdict.rejected) for part in parts):
                 break
         if sensitive := self.engine.sensitive:
             renames = (path for part in parts for path in possible_renames(part.conformed, sensitive))
@@ -180,7 +146,7 @@ class BatchProcessor:
         self.show_progress()
         return Outcome(verdict.batch, rejections, discarded)
 
-    def _doubtful(self, given: Batch, parts: list[_Part], verdict: Verdict) -> Collection[str]:
+    def _doubtful(self, given: Batch, parts: list[Part], verdict: Verdict) -> Collection[str]:
         """The fields to mask because a sensitive value, missing from its usual place, may be in them."""
         if not self.search:
             return ()
@@ -201,7 +167,7 @@ class BatchProcessor:
             self._target_table[name, columnar] = self.tables[to.table_schema.name] = to
         return self._target_table[name, columnar]
 
-    def _routes(self, parts: list[_Part], checked: Batch) -> list[Routed]:
+    def _routes(self, parts: list[Part], checked: Batch) -> list[Routed]:
         if not self.loads:
             return [Routed(None, None, self.mode, range(len(checked)), checked)]
         routes = []
@@ -211,12 +177,12 @@ class BatchProcessor:
             routes.append(Routed(part.name, table_schema, WriteMode.of(table_schema.table), part.positions, stored))
         return routes
 
-    def _parts(self, filtered: FilteredBatch, mismatches: MismatchesByRow) -> Iterator[_Part]:
+    def _parts(self, filtered: FilteredBatch, mismatches: MismatchesByRow) -> Iterator[Part]:
         typed, columnar = filtered.typed, filtered.form in TABLES
         if isinstance(filtered.given, TableBatch) or not (self.resource.has_dynamic_table_name or any(filtered.metas)):
             sample = filtered.given.item if isinstance(filtered.given, TableBatch) else typed.items[0]
             to = self.target_table(sample, filtered.metas[0], columnar=columnar)
-            yield _Part(to, table_name_for(self.resource, sample, filtered.metas[0]), range(len(typed)), typed)
+            yield Part(to, table_name_for(self.resource, sample, filtered.metas[0]), range(len(typed)), typed)
             return
         by_name = defaultdict(list)
         for at, (item, meta) in enumerate(zip(typed.items, filtered.metas, strict=True)):
@@ -229,45 +195,24 @@ class BatchProcessor:
                 )
         for name, positions in by_name.items():
             to = self.target_table(typed.items[positions[0]], filtered.metas[positions[0]], columnar=columnar)
-            yield _Part(to, name, positions, typed.take(positions))
+            yield Part(to, name, positions, typed.take(positions))
 
     def _examine(
         self,
         filtered: FilteredBatch,
         clear: FilteredBatch,
-        parts: list[_Part],
+        parts: list[Part],
         earlier: MismatchesByRow,
         markers: set[int],
     ) -> Verdict:
-        mismatches, exempt = {at: list(found) for at, found in earlier.items()}, set(markers)
-        bad_lines = {at for at, found in earlier.items() if found[0].cause == Cause.UNREADABLE}
-        for part in parts:
-            if earlier:
-                part.ignored |= {at for at, position in enumerate(part.positions) if position in earlier}
-            part.conformed = conform(part.batch, part.to, part.ignored)
-            for at, found in part.conformed.mismatches.items():
-                known = earlier.get(part.positions[at], ())
-                if part.positions[at] in markers or not any(mismatch.cause == Cause.MODEL for mismatch in known):
-                    named = plain_set(mismatch.path for mismatch in known)
-                    fresh = [mismatch for mismatch in found if plain(mismatch.path) not in named]
-                    mismatches.setdefault(part.positions[at], []).extend(fresh)
-            for position in markers.intersection(mismatches, part.positions):
-                mode = WriteMode.of(part.to.table_schema.table)
-                needed = plain_set((*(mode.key or mode.merge_key), mode.hard_delete or ""))
-                mismatches[position] = [
-                    b for b in mismatches[position] if plain(b.path) in needed or b.cause == Cause.CURSOR
-                ]
-            for at in part.conformed.tables[0].discarded:
-                exempt.add(part.positions[at])
-                mismatches.pop(part.positions[at], None)
-        mismatches = {at: found for at, found in mismatches.items() if found} | {at: earlier[at] for at in bad_lines}
+        mismatches, exempt = conform_parts(parts, earlier, markers)
         stored = self._stored(filtered.typed, parts)
         unhashed = clear.typed if self.hashing else None
         if self.hashing and isinstance(stored, StoredBatch):
             unhashed = stored.in_the_clear(clear.typed, self.hashing.touches)
-        return self.engine.examine(clear.given, stored, mismatches, exempt | bad_lines, unhashed)
+        return self.engine.examine(clear.given, stored, mismatches, exempt, unhashed)
 
-    def _stored(self, typed: Batch, parts: list[_Part]) -> Batch:
+    def _stored(self, typed: Batch, parts: list[Part]) -> Batch:
         if not self.loads:
             return self._as_hinted(typed)
         if len(parts) == 1 and len(parts[0].batch) == len(typed):
@@ -289,7 +234,7 @@ class BatchProcessor:
                         arrays[name] = array
         return StoredBatch(typed, arrays, (), ()) if arrays else typed
 
-    def _added(self, part: _Part) -> dict[str, Any]:
+    def _added(self, part: Part) -> dict[str, Any]:
         """The columns that every row gets: its file, and the load timestamp.
 
         scd2 tables get no timestamp, as it would make a new version of every row.
@@ -306,7 +251,7 @@ class BatchProcessor:
             )
         return added | {name: pa.scalar(moment, pa.timestamp("us", "UTC"))}
 
-    def _write(self, part: _Part, keep: Any) -> None:
+    def _write(self, part: Part, keep: Any) -> None:
         package = self.package
         tables = list(
             link(part.batch, part.conformed, keep, package.load_id, self._added(part), with_ids=not part.to.columnar)
@@ -323,7 +268,7 @@ class BatchProcessor:
                 if self.extract_range.is_replay:
                     package.writer.tables[rows.root.name].arrivals += [self.arrival] * len(rows.table)
 
-    def _declarations(self, filtered: FilteredBatch, parts: list[_Part], at: int) -> str | None:
+    def _declarations(self, filtered: FilteredBatch, parts: list[Part], at: int) -> str | None:
         """What a replay of a rejected row has to know, as JSON."""
         hints = None
         if self.has_row_hints and any(at in part.positions for part in parts):
@@ -339,23 +284,3 @@ class BatchProcessor:
         if self.hashing:
             declarations.hashed, declarations.hashed_by = sorted(self.hashing.paths), self.hashing.key.fingerprint
         return declarations.model_dump_json(exclude_defaults=True)
-
-
-def _delete_markers(part: _Part) -> list[int]:
-    """The rows that only say to delete their key."""
-    if not (column := WriteMode.of(part.to.table_schema.table).hard_delete):
-        return []
-    table_schema, values = part.to.table_schema, part.batch.values(column)
-    if (table_schema.data_type(column) or next((type_of(v) for v in values if v is not None), None)) != "bool":
-        return [at for at, value in enumerate(values) if value is not None]
-    flags = ColumnType({"data_type": "bool"}, table_schema.dataset.storage).of_values(values)
-    return [at for at, flag in enumerate(flags.array.to_pylist()) if flag]
-
-
-def _ignore_for_types(part: _Part, rejected: set[int]) -> bool:
-    """Have types inferred without the rejected rows that alone gave a column its type. True if there are new ones."""
-    before = len(part.ignored)
-    for positions in part.conformed.inferred_from:
-        if all(part.positions[at] in rejected for at in positions):
-            part.ignored |= positions
-    return len(part.ignored) > before

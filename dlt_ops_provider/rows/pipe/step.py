@@ -23,9 +23,10 @@ from dlt_ops_provider.rows.normalize.table_schema import LimitError
 from dlt_ops_provider.rows.normalize.unnest import DEEPEST
 from dlt_ops_provider.rows.package.missing import MissingRows
 from dlt_ops_provider.rows.personal.erased import KeyFilter
+from dlt_ops_provider.rows.pipe.filtered import FilteredBatch
 from dlt_ops_provider.rows.pipe.items import as_table, deepest_field, detached, form_of_item
 from dlt_ops_provider.rows.pipe.model import ModelValidator, Validated
-from dlt_ops_provider.rows.pipe.processor import BatchProcessor, FilteredBatch, Outcome
+from dlt_ops_provider.rows.pipe.processor import BatchProcessor, Outcome
 from dlt_ops_provider.rows.pipe.read import BadLines, Read, unreadable, without_text
 from dlt_ops_provider.store.row_json import TABLES, Form
 from dlt_ops_provider.store.state import ResourceState

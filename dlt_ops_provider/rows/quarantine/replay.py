@@ -25,7 +25,7 @@ from dlt_ops_provider.rows.identity import Identity, Version, comparable
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.rows.personal.fields import Fields
-from dlt_ops_provider.rows.pipe.processor import FilteredBatch
+from dlt_ops_provider.rows.pipe.filtered import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates, in_pages
