@@ -51,7 +51,7 @@ def close(package: Package, steps: Collection[RowStep], cut_short: bool, replay:
         _refuse_mixed_dispositions(name, [step for step, _ in parts])
         dropped = _older_versions(package.rows_of(writer), writer, loads)
         if replay and any(replay.feeds(step.resource) for step, _ in parts):
-            dropped = np.union1d(dropped, np.fromiter(replay.made_of_older_rows(writer, loads[0]), np.int64))
+            dropped = np.union1d(dropped, np.fromiter(replay.loaded.made_of_older_rows(writer, loads[0]), np.int64))
         if {load.has_only_markers for load in loads if load.rows} == {True}:
             writer.table_schema.stay_open()
         for step, load in parts:

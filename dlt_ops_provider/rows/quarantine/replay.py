@@ -4,44 +4,35 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 from dlt.extract import DltResource, DltSource
 from dlt.extract.items import DataItemWithMeta, TableNameMeta
 
-from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
+from dlt_ops_provider.checks.batch import Batch, Row
 from dlt_ops_provider.checks.plan import Assertion, Plan
 from dlt_ops_provider.checks.policy import Policy
 from dlt_ops_provider.checks.types import BatchCheck, KeyCheck, RowCheck, SchemaCheck
 from dlt_ops_provider.checks.violations import from_json
-from dlt_ops_provider.destinations.sql import select
 from dlt_ops_provider.destinations.target import Target
 from dlt_ops_provider.dlt_bridge.pipes import Envelope, Tag, replace_data
 from dlt_ops_provider.dlt_bridge.resources import parent_chain
-from dlt_ops_provider.rows.identity import Identity, Version, comparable
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
-from dlt_ops_provider.rows.package.write import TableWriter
 from dlt_ops_provider.rows.personal.fields import Fields
 from dlt_ops_provider.rows.pipe.filtered import FilteredBatch
 from dlt_ops_provider.rows.pipe.read import FileOrigin, unreadable
 from dlt_ops_provider.rows.pipe.step import RowStep
 from dlt_ops_provider.rows.quarantine.candidates import Candidate, Candidates, in_pages
-from dlt_ops_provider.rows.quarantine.index import existing_rows
+from dlt_ops_provider.rows.quarantine.loaded import LoadedRows, Lookup
 from dlt_ops_provider.rows.quarantine.superseding import OpenRows, superseded_in_replay
-from dlt_ops_provider.store.files import FileRecords
 from dlt_ops_provider.store.quarantine import QuarantineTable, RowState
 from dlt_ops_provider.store.row_json import TABLES, form_of
-from dlt_ops_provider.tables.load import BackfillOrReplay, TableLoad
+from dlt_ops_provider.tables.load import BackfillOrReplay
 from dlt_ops_provider.tables.values import Cause
 from dlt_ops_provider.tables.write_mode import WriteMode
 
 _QUARANTINE = Policy(on_failure="quarantine")
-
-_Lookup = Callable[[tuple[str, ...]], list[list[Version]]]
-"""For each row of a page, the versions of the table's rows that have its values in some columns."""
 
 
 def row_by_row(plan: Plan, resources: Sequence[str]) -> Plan:
@@ -85,11 +76,8 @@ class Replay:
         self.unchecked = Counter[RowState]()
         """The rows that never reach the checks, by the state that they end in."""
         assert target.adapter
-        self._candidates, self._target, self._adapter, self._deleted_by = candidates, target, target.adapter, deleted_by
-        self._source = source.name
-        self._windows = {each.load_id: each.window for each in covered if each.window}
-        self._replays = {each.load_id for each in covered if not each.window}
-        self._latest_load, self._file_ranks = cache(self._read_latest_load), cache(self._read_file_ranks)
+        self._candidates, self._target, self._adapter, self._source = candidates, target, target.adapter, source.name
+        self.loaded = LoadedRows(target, source.name, covered, deleted_by)
         wanted, selected = candidates.resources, source.selected_resources.items()
         source.resources.select(*(name for name, each in selected if wanted & {r.name for r in parent_chain(each)}))
         for name in wanted - {each.name for each in source.resources.extracted}:
@@ -111,24 +99,6 @@ class Replay:
     def feeds(self, resource: DltResource) -> bool:
         """Whether a transformer may get another resource's replayed rows."""
         return any(each.name in self._candidates.resources for each in parent_chain(resource)[1:])
-
-    def made_of_older_rows(self, writer: TableWriter, load: TableLoad) -> Iterator[int]:
-        """The numbers of a transformer's rows that are older than the table's, when it has no version column.
-
-        Each is as old as the quarantined row that it was made from.
-        """
-        table_schema, mode = writer.table_schema, WriteMode.of(writer.table_schema.table)
-        is_dated = Identity.of(mode, load.cursor).version in table_schema.typed
-        if is_dated or not (mode.has_versions and writer.rows and table_schema.before.keys() >= set(mode.key)):
-            return
-        existing = existing_rows(self._target, table_schema, TableBatch(writer.read(mode.key)), mode.key, None)
-        resume = load.extract_range.resume if load.extract_range.has_started else None
-        for number, (own, others) in enumerate(zip(writer.arrivals, existing, strict=True)):
-            if resume and own.window_start and resume < datetime.fromisoformat(own.window_start):
-                # No ordinary run has read as far as that window.
-                others = [each for each in others if each.load_id in self._windows]
-            if any(self._as_loaded(each, own.file_rank).is_newer(own, highest_wins=True) for each in others):
-                yield number
 
     def supersede(self, steps: Iterable[RowStep]) -> None:
         """Close the rows of which this replay has a newer version. They count neither as replayed nor as open."""
@@ -236,9 +206,9 @@ class Replay:
             left_out |= _failing_as_digests(step, page)
         if table_schema := _table_of(step, filtered):
             rows = step.hashing.hashed(filtered.typed)
-            existing = self._lookup(step, table_schema, page, rows)
+            existing = self.loaded.lookup(step, table_schema, page, rows)
             left_out = dict(_duplicates(step, table_schema, page, existing)) | left_out
-            left_out |= self._outdated(step, table_schema, page, rows, existing)
+            left_out |= self.loaded.outdated(step, table_schema, page, rows, existing)
         for at, reason in left_out.items():
             if reason:
                 self._leave_open(reason, [page[at]])
@@ -248,82 +218,14 @@ class Replay:
         step.extracted += len(page) - len(left_out)
         return [each for at, each in enumerate(page) if at not in left_out], filtered.without(left_out)
 
-    def _lookup(self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch) -> _Lookup:
-        """Each lookup may scan the table, so a key that is also checked as `unique` is looked up once."""
-        version = step.processor.quarantine.identity(WriteMode.of(table_schema.table), table_schema).version
-        ranks = self._file_ranks() if page[0].version.file_rank else None
-        return cache(partial(existing_rows, self._target, table_schema, rows, version=version, file_ranks=ranks))
-
-    def _outdated(
-        self, step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], rows: Batch, existing: _Lookup
-    ) -> Iterator[tuple[int, str | None]]:
-        """The rows that are older than the table's, with None; and those that may be, with why they stay open.
-
-        A commit supersedes what it can. This finds the rest: what a window rejected of the past, rows whose key a
-        repair has mended, and those that were open before an upgrade.
-        """
-        mode, load_id = WriteMode.of(table_schema.table), page[0].stored.load_id or ""
-        if mode.deletes == "nothing":
-            return
-        identity = step.processor.quarantine.identity(mode, table_schema)
-        found = identity.identify(rows, table_schema.known_type)
-        values, rekeyed = found["value"].to_pylist(), set()
-        if mode.hard_delete and self._deleted_by.get(table_schema.name, "") >= load_id:
-            # A delete marker supersedes by the key that the row was rejected with, and leaves nothing behind.
-            originals = step.validate(Batch([each.original for each in page])).batch
-            before = identity.identify(originals, table_schema.known_type)["row_id"].to_pylist()
-            rekeyed = {
-                at for at, key in enumerate(found["row_id"].to_pylist()) if page[at].is_repaired and key != before[at]
-            }
-        is_replaced = mode.disposition == "replace" or (mode.deletes == "table" and not mode.key)
-        may_be_deleted = mode.hard_delete and not page[0].stored.violations  # 0.1.0 did not follow deletions
-        for at, others in enumerate(existing(mode.key or mode.merge_key)):
-            if others and self._is_older(page[at], values[at] if mode.key else None, others, identity):
-                yield at, None if mode.key else "a later load has replaced the rows of its merge key"
-            elif is_replaced and self._latest_load(table_schema) > load_id:
-                yield at, "the table has been replaced since it was rejected"
-            elif not others and (at in rekeyed or (may_be_deleted and self._latest_load(table_schema) > load_id)):
-                yield at, "its key is not in the table, and another load may have deleted it"
-
-    def _is_older(self, row: Candidate, value: str | None, others: Sequence[Version], identity: Identity) -> bool:
-        own = row.version._replace(value=value)
-        own, *loaded = comparable([own, *(self._as_loaded(each, own.file_rank) for each in others)])
-        return any(each.is_newer(own, highest_wins=identity.highest_wins) for each in loaded)
-
-    def _as_loaded(self, version: Version, file_rank: int) -> Version:
-        """The version of a table's row, ready to compare with a replayed one.
-
-        What an earlier replay loaded counts as older. A row of no known file gets the replayed row's `file_rank`.
-        """
-        version = version._replace(file_rank=version.file_rank or file_rank, place=-1)
-        if version.load_id in self._replays:
-            return version._replace(load_id="")
-        return version.in_window(self._windows.get(version.load_id))
-
     def _leave_open(self, reason: str, rows: Iterable[Candidate]) -> None:
         for each in rows:
             self.still_open[each.stored.row_key] = reason
             self.unchecked[RowState.OPEN] += 1
 
-    def _read_file_ranks(self) -> dict[str | None, int]:
-        with self._target.connected():
-            records = FileRecords(self._adapter, self._source).read(None)
-        return {each.name: each.rank for each in records.values() if each.name}
-
-    def _read_latest_load(self, table_schema: TableSchema) -> str:
-        """The latest load id among the table's rows, without those of replays."""
-        adapter, dataset = self._adapter, table_schema.dataset
-        if dataset.own("_dlt_load_id") not in dataset.live(table_schema.name):
-            return ""
-        with self._target.connected():
-            query = select([adapter.sql.own("_dlt_load_id", "t")], adapter.sql.table(table_schema.name, "t"))
-            return max(
-                (each for (each,) in adapter.run(query.distinct()) if each not in (None, *self._replays)), default=""
-            )
-
 
 def _duplicates(
-    step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], existing: _Lookup
+    step: RowStep, table_schema: TableSchema, page: Sequence[Candidate], existing: Lookup
 ) -> Iterator[tuple[int, str | None]]:
     """The rows that would fail `unique` beside the rows that they came with."""
     mode = WriteMode.of(table_schema.table)
