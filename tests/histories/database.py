@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from dlt_ops_provider.testing.histories.explore import History
 from dlt_ops_provider.testing.histories.machine import FLAWS
-from dlt_ops_provider.testing.histories.model import FIRST, Arrived, Counts, Outcome, Setup, Tables, Upstream
+from dlt_ops_provider.testing.histories.model import Counts, Outcome, Tables
+from dlt_ops_provider.testing.histories.upstream import FIRST, Arrived, Setup, Upstream
 
 CONFIG = """
 resources.orders = {{ {hints} }}

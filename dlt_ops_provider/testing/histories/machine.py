@@ -14,18 +14,8 @@ from dlt_ops_provider.testing.faults import dying_before_commit
 from dlt_ops_provider.testing.forms import FORMS
 from dlt_ops_provider.testing.histories import project
 from dlt_ops_provider.testing.histories.explore import History
-from dlt_ops_provider.testing.histories.model import (
-    FAR,
-    STOCK,
-    Counts,
-    Kind,
-    Outcome,
-    Package,
-    Setup,
-    Tables,
-    Upstream,
-    Version,
-)
+from dlt_ops_provider.testing.histories.model import Counts, Outcome, Package, Tables
+from dlt_ops_provider.testing.histories.upstream import FAR, STOCK, Kind, Setup, Upstream, Version
 
 FLAWS = (0, 0, 1, 1, 2)
 UNTIL_LOAD = (preflight.preflight, extract.extract, gate.gate)

@@ -2,107 +2,10 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-FAR = 65_000
-"""A day in the 2200s."""
-FIRST = -5
-"""Every cursor's `initial_value`."""
-
-Kind = Literal["run", "refresh", "backfill", "replay"]
-
-
-@dataclass(frozen=True, order=True)
-class Version:
-    """One state of one upstream row. `v` counts all changes, so it names the version."""
-
-    v: int
-    id: int
-    day: int
-    flaw: int = 0
-    gone: bool = False
-    drift: str | None = None
-    """How it departs from the first schema: by a fraction in `amount`, or by a field `remark`."""
-
-    @property
-    def amount(self) -> float:
-        return self.v + 0.5 * (self.drift == "fraction")
-
-    @property
-    def lines(self) -> list[int]:
-        return [self.v * 10 + n for n in range(0 if self.gone else self.v % 3)]
-
-
-STOCK = Version(v=0, id=100, day=0)
-"""The one row of a second resource."""
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What the project's files say."""
-
-    mode: str
-    cursor: str | None
-    spelling: str = "datetime"
-    lag: bool = False
-    form: str = "arrow"
-    notes: str | None = None
-    """The disposition of a transformer, which makes one note of each version that it is given."""
-    shared: bool = False
-    """Whether the second resource loads the same table."""
-    name: str = "orders"
-    key: str = "id"
-    policy: str = "quarantine"
-    worst: int = 0
-    """The highest `flaw` that the check accepts."""
-    evolves: bool = False
-    isolates: bool = False
-    sorts: bool = False
-    """Whether a merge has `dedup_sort` on `v`."""
-
-    @property
-    def appends(self) -> bool:
-        return self.mode in ("append", "keyless")
-
-    @property
-    def merges(self) -> bool:
-        return not self.appends and self.mode != "replace"
-
-    @property
-    def lag_days(self) -> int:
-        return int(self.lag and self.cursor == "day" and self.spelling != "digits")
-
-    @property
-    def has_children(self) -> bool:
-        return self.form in ("rows", "list")
-
-    @property
-    def suits_plain_dlt(self) -> bool:
-        """dlt compares a cursor's text letter by letter, and has no hash of a table's rows for scd2."""
-        return not (self.cursor and self.spelling in ("digits", "iso")) and (self.has_children or self.mode != "scd2")
-
-    @property
-    def takes_windows(self) -> bool:
-        is_time = self.cursor == "day" and self.spelling != "digits"
-        return is_time and self.mode not in ("replace", "scd2", "hard_delete") and self.notes != "append"
-
-    def value(self, row: Version) -> int:
-        """The cursor's."""
-        return int(getattr(row, self.cursor)) if self.cursor else 0
-
-    def age(self, row: "Arrived") -> tuple[int, int, int]:
-        """Of two rows with one key, the one for which this is higher is the newer."""
-        return row.version.v if self.sorts and self.merges else self.value(row.version), row.run, row.place
-
-
-@dataclass(frozen=True, order=True)
-class Arrived:
-    """A version, as a run has read it. Runs are numbered in the order in which they begin."""
-
-    version: Version
-    run: int
-    place: int
-    by: Kind
+from dlt_ops_provider.testing.histories.cursor import Cursor
+from dlt_ops_provider.testing.histories.upstream import FIRST, STOCK, Arrived, Kind, Setup, Version
 
 
 @dataclass
@@ -134,54 +37,6 @@ class Outcome:
     counts: Counts | None = None
     """None if nothing lands."""
     error: str | None = None
-
-
-@dataclass
-class Cursor:
-    last: int = FIRST
-    boundary: dict[object, Version | None] = field(default_factory=dict)
-    """The rows that have loaded at the last value, by their keys. A merge has to know the version too."""
-    far: set[object] = field(default_factory=set)
-
-    def start(self, setup: Setup) -> int:
-        return max(FIRST, self.last - setup.lag_days)
-
-    def new_rows(self, setup: Setup, offered: list[Version]) -> list[Version]:
-        new: list[Version] = []
-        for row in offered:
-            value, key = setup.value(row), _key(setup, row)
-            if value < self.start(setup) or (value == FAR and setup.mode != "scope" and _far(setup, row) in self.far):
-                continue
-            is_at_boundary = key in self.boundary or (setup.mode == "keyless" and row in self.boundary.values())
-            is_known = value == self.last and is_at_boundary and not (setup.lag_days or setup.mode == "scope")
-            follows_another = any(each.id == row.id and setup.value(each) == value for each in new)
-            if not (is_known and (setup.appends or (self.boundary[key] == row and not follows_another))):
-                new.append(row)
-        return new
-
-    def follow(self, setup: Setup, passed: list[Version], *, moves: bool) -> None:
-        self.far |= {_far(setup, row) for row in passed if setup.value(row) == FAR}
-        for row in passed:
-            if moves and self.last <= setup.value(row) < FAR:
-                if setup.value(row) > self.last:
-                    self.last, self.boundary = setup.value(row), {}
-                self.boundary[_key(setup, row)] = None if setup.appends else row
-        if setup.lag_days or setup.mode == "scope":
-            self.boundary = {}
-        if setup.mode == "scope":
-            self.far = set()
-
-    def forget_versions(self) -> None:
-        """Leave what dlt itself keeps of a cursor."""
-        self.boundary, self.far = dict.fromkeys(self.boundary), set()
-
-
-def _key(setup: Setup, row: Version) -> object:
-    return row if setup.mode == "keyless" else (setup.key, row.id)
-
-
-def _far(setup: Setup, row: Version) -> object:
-    return _key(setup, row) if setup.appends else row
 
 
 @dataclass
@@ -439,27 +294,3 @@ class Tables:
             else:
                 self.cursors[name, column].forget_versions()
         self.cursors[setup.name, setup.cursor] = cursor
-
-
-@dataclass
-class Upstream:
-    rows: dict[int, Version] = field(default_factory=dict)
-    versions: dict[int, Version] = field(default_factory=lambda: {0: STOCK})
-    today: int = 0
-
-    @property
-    def has_ties(self) -> bool:
-        """Whether a row has changed twice in one day. An append knows a row by its key and its cursor alone."""
-        return len({(row.id, row.day) for row in self.versions.values()}) < len(self.versions)
-
-    def put(self, row_id: int, **values: Any) -> None:
-        v = len(self.versions)
-        self.rows[row_id] = self.versions[v] = Version(v, row_id, **{"day": self.today, **values})
-
-    def offered(self, setup: Setup) -> list[Version]:
-        """Only a source with a delete marker tells of its deleted rows."""
-        return [row for row in self.rows.values() if not row.gone or setup.mode == "hard_delete"]
-
-    def past(self) -> list[Version]:
-        """The versions that others have replaced."""
-        return [row for row in self.versions.values() if row not in (STOCK, *self.rows.values()) and not row.gone]

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from typing import Any
 
 from dlt_ops_provider.testing.forms import FORMS
-from dlt_ops_provider.testing.histories.model import FIRST, STOCK, Setup, Version
+from dlt_ops_provider.testing.histories.upstream import FIRST, STOCK, Setup, Version
 from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.warehouses import Rows, Warehouse
 
