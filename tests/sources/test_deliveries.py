@@ -105,7 +105,8 @@ def test_a_file_that_comes_again_empty_or_cut_off_deletes_nothing(shop, config):
         ("", "has no rows now"),
         ("id,name,amount\n", "has no rows now"),
         (CLEAN[:24], "ends in the"),
-        (CLEAN.partition("2,J")[0], "now stops before its last rows"),
+        (CLEAN.replace("Anna", "Anna-Maria")[:-2], "ends in the"),
+        (CLEAN.partition("2,J")[0], "now lacks rows that may be its last"),
     ]:
         with pytest.raises(AssertionFailedError, match=f"a has loaded before, and {message}"):
             reads(shop, {"a": text}, config=config)
@@ -134,7 +135,7 @@ def test_a_file_that_stops_before_its_last_rows_waits_for_a_word_and_other_corre
         ("1,a,1 9,new,9", ""),
         ("1,a,1 3,c,3", f"resources.shop.{setting}"),
     ]:
-        with pytest.raises(AssertionFailedError, match=r"a b\.csv has loaded before, and now stops") as failure:
+        with pytest.raises(AssertionFailedError, match=r"a b\.csv has loaded before, and now lacks") as failure:
             deliver(shorter, confirmed)
         assert setting.replace("3", str(len(shorter.split()))) in str(failure.value)
     assert shop.column(table="shop") == [1, 3, 4, 5, 7]
@@ -157,7 +158,7 @@ def csv_of(lines, header="id,n"):
 def test_a_file_that_is_no_shorter_and_may_be_cut_deletes_nothing(shop, config):
     reads(shop, {"a": csv_of("1,1 2,2 3,3 4,4")}, config=config)
     for cut in ("1,1 7,7 8,8 9,9 2,2", "4,4 9,9 8,8 1,1"):
-        with pytest.raises(AssertionFailedError, match="now stops before"):
+        with pytest.raises(AssertionFailedError, match="now lacks rows"):
             reads(shop, {"a": csv_of(cut)}, config=config)
     assert shop.column(table="shop") == [1, 2, 3, 4]
 
@@ -166,7 +167,7 @@ def test_a_file_that_is_no_shorter_and_may_be_cut_deletes_nothing(shop, config):
 @pytest.mark.parametrize(("config", "ids"), [("", [1, 2, 4, 4]), (KEY, [1, 2, 4])])
 def test_a_file_that_stops_at_a_repeat_of_its_last_row_deletes_nothing(shop, config, ids):
     reads(shop, {"a": csv_of("1,1 4,1 2,1 4,2" if config else "1,1 4,1 2,1 4,1")}, config=config)
-    with pytest.raises(AssertionFailedError, match="now stops before"):
+    with pytest.raises(AssertionFailedError, match="now lacks rows"):
         reads(shop, {"a": csv_of("1,1 4,1")}, config=config)
     assert shop.column(table="shop") == ids
 
@@ -179,7 +180,7 @@ def test_without_a_key_a_row_is_known_by_the_first_columns_that_tell_it_apart(an
 
     deliver("a,1", "b,2")
     deliver("a,3", "b,4")
-    with pytest.raises(AssertionFailedError, match="now stops before"):
+    with pytest.raises(AssertionFailedError, match="now lacks rows"):
         deliver("a,3", "c,4")
     assert anywhere.column("n", "shop") == [3, 4]
 
@@ -200,7 +201,7 @@ def test_a_folder_that_has_arrived_in_part_does_not_replace_its_table(shop, kind
         with pytest.raises(AssertionFailedError, match="mon-2 has loaded before, and is not in the folder now"):
             deliver(files)
     if kind == "csv":
-        with pytest.raises(AssertionFailedError, match=r"tue-2 has .* stops before"):
+        with pytest.raises(AssertionFailedError, match=r"tue-2 has .* lacks rows"):
             deliver({"tue-1": "12", "tue-2": "3"})
     assert shop.column(table="shop") == [1, 2, 3, 4]
     assert deliver({"tue-1": "12", "tue-2": "345"}) == [1, 2, 3, 4, 5]
@@ -233,7 +234,7 @@ def test_json_lines_that_stop_early_delete_nothing_on_any_destination_or_in_a_fu
     reads(anywhere, {"a": "".join(lines)}, kind="jsonl")
     anywhere.write("inbox/a", "".join(lines[:2]))
     for trigger in ("cli", "refresh"):
-        with pytest.raises(AssertionFailedError, match="a has loaded before, and now stops"):
+        with pytest.raises(AssertionFailedError, match="a has loaded before, and now lacks"):
             anywhere.run(trigger=trigger)
     assert anywhere.column(table="shop") == [1, 2, 3]
 
@@ -241,7 +242,7 @@ def test_json_lines_that_stop_early_delete_nothing_on_any_destination_or_in_a_fu
 @pytest.mark.slow
 def test_a_file_that_never_ends_its_last_line_may_shrink_but_not_break_off(shop):
     reads(shop, {"a": CLEAN.rstrip()}, config=HOLD)
-    for text, message in [(CLEAN[:19], "looks cut off"), (CLEAN[:24], "stops before"), (CLEAN[:28], "stops before")]:
+    for text, message in [(CLEAN[:19], "looks cut off"), (CLEAN[:24], "lacks rows"), (CLEAN[:28], "lacks rows")]:
         with pytest.raises(AssertionFailedError, match=message):
             reads(shop, {"a": text}, config=HOLD)
     reads(shop, {"a": CLEAN.replace("1,Anna,1250.5\n", "").rstrip()}, config=HOLD)

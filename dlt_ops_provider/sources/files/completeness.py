@@ -29,7 +29,7 @@ _CORRECT = "Correct or add that row in the table, and run once with min_rows_per
 class Problem(Enum):
     EMPTY = "has no rows now. Deliver it again, or take it out of the folder"
     OPEN_LINE = "ends in the middle of a line, so it looks cut off. Deliver it again, or end its last line"
-    SHORTENED = "now stops before its last rows, so it may be cut off. Deliver it again"
+    SHORTENED = "now lacks rows that may be its last, as if it were cut off. Deliver it again"
     MISSING = "is not in the folder now, so replace would remove its rows. Deliver it again"
 
     @property
@@ -82,7 +82,10 @@ class Completeness:
         """Note a file that stops within a line, unless its writer is one that never ends the last line."""
         if not (before := unread.before) or not (before.ends_in_line is False or rows.bad_lines):
             return
-        if is_added or unread.file.size < before.size or rows.count < (before.row_count or 0):
+        has_shrunk = unread.file.size < before.size or rows.count < (before.row_count or 0)
+        ends_alike = before.last_row == unread.ending.last_row and not rows.bad_lines
+        may_cut_a_value = before.ends_in_line is False and not (ends_alike or unread.has_only_grown())
+        if is_added or has_shrunk or may_cut_a_value:
             self.note(unread, rows, Problem.OPEN_LINE)
 
     def note(self, unread: Unread, rows: FileRows, problem: Problem) -> None:
