@@ -82,6 +82,8 @@ def test_a_response_that_is_not_a_page_of_rows_fails_by_name(api):
         "timed_out": ({"timed_out": True, "hits": {"hits": ROWS}}, "timed_out"),
         "other": ({"maintenance": "until noon"}, "no list, but an object with the fields maintenance"),
         "bare_list": ([{"errorCode": "LIMIT", "message": "Too many"}], "Too many"),
+        "with_id": ({"id": "unauthorized", "message": "Sign in again"}, "Sign in again"),
+        "call": ({"id": 1, "result": None, "error": {"code": -28}}, "-28"),
         "in_meta": ({"meta": {"code": 429}, "data": []}, "429"),
         "message": ({"Note": "Five calls a minute"}, "Five calls"),
         "null_rows": ({"msg": "signed out", "data": None}, "signed out"),
@@ -97,6 +99,7 @@ def test_a_response_that_is_not_a_page_of_rows_fails_by_name(api):
         "later_moved": ({"items": ROWS}, "nothing at 'data', but the fields items"),
         "later_object": ({"data": {"state": "busy"}}, "earlier pages had a list"),
         "later_blank": ({}, "no list of rows"),
+        "later_null": ({"data": None}, "no list of rows.*stop_after_empty_page"),
     }
     api.routes["form"] = LOGIN
     for name, (reply, _) in first.items():
@@ -107,7 +110,9 @@ def test_a_response_that_is_not_a_page_of_rows_fails_by_name(api):
     api.add("code", then({"code": 40001, "data": []}, {"code": 0, "data": ROWS, "next": "b"}), paginator=CURSOR)
     ignore = [{"status_code": 404, "action": "ignore"}]
     api.add("ignored", then(Reply(status=404)), paginator=CURSOR, response_actions=ignore)
+    api.add("linked", then({"data": None}, {"data": ROWS, "next": "?p=2"}), paginator="json_link")
     expected = {name: pattern for name, (_, pattern) in (first | later).items()}
+    expected["linked"] = r'no list of rows.*ignore_in_response = \["next"'
     others = {"misspelt": "data_selector", "code": "40001", "ignored": "404.*would lose"}
     assert_refused(api, api.refusals(), expected | others)
 
@@ -183,7 +188,9 @@ def test_every_paginator_reads_each_row_once(api):
     api.add("inclusive", then({"data": ROWS[1:]}), paginator=CURSOR)
     scroll = [{"data": rows, "next": "b"} for rows in (ROWS[:2], ROWS[2:4], ROWS[4:], [])]
     api.add("scroll", in_turn(*scroll), paginator=CURSOR)
-    gap = in_turn({"data": ROWS[:2], "next": "b"}, {"next": "c"}, {"data": ROWS[2:], "next": "d"}, {"data": None})
+    end = {"data": None, "next": None}
+    gap = in_turn({"data": ROWS[:2], "next": "b"}, {"next": "c"}, {"data": ROWS[2:], "next": "d"}, end)
+    api.add("ends_in_null", then({"data": None}, {"data": ROWS, "next": "?p=2"}), paginator="json_link")
     api.add("gap", gap, paginator=CURSOR)
     api.add("link", then({"data": ROWS[2:], "next": ""}, {"data": ROWS[:2], "next": "?p=2"}), paginator="json_link")
     api.add("header_link", by_header("Link", '<?p=2>; rel="next"'), paginator="header_link")
@@ -193,7 +200,7 @@ def test_every_paginator_reads_each_row_once(api):
     whole = list(api.resources)
     api.add("one_page", by_offset(3, total=7, has_more=True), paginator="single_page")
     api.add("at_most", by_offset(3, total=7), paginator=OFFSET | {"maximum_offset": 3})
-    api.declare()
+    api.declare('resources.ends_in_null.ignore_in_response = ["next"]')
     api.shop.run()
     assert {name: api.landed(name) for name in whole} == dict.fromkeys(whole, IDS)
     assert api.landed("one_page") == api.landed("at_most") == [1, 2, 3]

@@ -28,7 +28,7 @@ class Page:
     is_object: bool = False
     """Whether its one row is an object that stood in no list."""
     lacks_list: bool = False
-    """Whether the response has no list at all, as from an API that leaves out empty fields."""
+    """Whether the response has no list, or only null, as from an API that leaves out empty fields."""
 
 
 class PageReader:
@@ -79,12 +79,14 @@ class PageReader:
     def _object_page(self, value: Any, envelope: Envelope, headers: dict[str, str], *, is_whole_body: bool) -> Page:
         if value is None or value == {}:
             self._refuse_message(envelope)
-            return Page([], envelope, 0, lacks_list=is_whole_body)
+            return Page([], envelope, 0, lacks_list=is_whole_body or not envelope.tells_of_paging)
         if not isinstance(value, dict):
             raise ResponseError("got a single value in place of rows", _SELECT, said=value)
         is_expected = self._steps is not None and not self._has_had_list
         inner, has_key = self._as_envelope(value, is_expected=is_expected), is_record(value, self._endpoint.key)
         self._refuse_error(inner)
+        if has_key and self._steps is None and "{" not in self._endpoint.template:
+            self._refuse_error_with_id(value)
         if self._is_blank(value) and not has_key:
             self._refuse_message(inner)
             total = inner.total
@@ -106,6 +108,14 @@ class PageReader:
         names = [bare(name) for name, value in row.items() if value not in (None, [], {})]
         is_data = is_expected and 2 * sum(name in USUAL for name in names) < len(names)
         return Envelope([] if is_data or is_record(row, self._endpoint.key) else [row], self._endpoint.ignored)
+
+    def _refuse_error_with_id(self, value: dict[str, Any]) -> None:
+        """Where nothing says to expect one row, an `id` beside only usual fields may be the error's or the call's."""
+        others = {name: item for name, item in value.items() if name != "id"}
+        if self._is_blank(others):
+            envelope = Envelope([others], self._endpoint.ignored)
+            self._refuse_error(envelope)
+            self._refuse_message(envelope)
 
     def _is_blank(self, fields: dict[str, Any]) -> bool:
         known = USUAL | self._endpoint.ignored

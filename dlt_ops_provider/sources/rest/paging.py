@@ -176,7 +176,7 @@ class Listing:
         paginator.update_request(self._request)
         has_next = paginator.has_next_page and not self._leads_nowhere(paginator)
         if page.lacks_list and not has_next and self.number > 1 and response.status_code != 204:
-            self._progress.require_end_announced(page)
+            self._progress.require_end_announced(page, paginator)
         return has_next and self._is_worth_asking(page, paginator)
 
     def _leads_nowhere(self, paginator: BasePaginator) -> bool:

@@ -94,11 +94,15 @@ class Progress:
                 found = f"got no rows, and another {name!r} than the first page"
                 raise ResponseError(found, MEND, said=last.envelope.said, field=name)
 
-    def require_end_announced(self, last: Page) -> None:
+    def require_end_announced(self, last: Page, paginator: BasePaginator) -> None:
         """Refuse a page without a list after one that led on, unless a total or a field like `has_more` is there."""
-        if not (self._totals or last.envelope.more):
+        if self._totals or last.envelope.more or "next" in self._ignored:
+            return
+        found = "got no list of rows, though the page before had announced more"
+        if hasattr(paginator, "stop_after_empty_page"):  # dlt's paginators of links and headers lack it
             advice = "Run it again, or if the API ends like this, set stop_after_empty_page in endpoint.paginator"
-            raise ResponseError("got no list of rows, though the page before had announced more", advice)
+            raise ResponseError(found, advice)
+        raise ResponseError(found, "Run it again", field="next")
 
     def require_total(self, paginator: BasePaginator | None) -> None:
         is_range = isinstance(paginator, RangePaginator)
