@@ -303,6 +303,17 @@ def test_a_line_of_totals_above_other_rows_does_not_make_its_column_text(shop):
         reads(shop, {"a.csv": f"{CLEAN}Total,,1270.49\n3,Mia,1\n"})
 
 
+@pytest.mark.parametrize(("mark", "setting"), [(".", "."), pytest.param("\xa0", r"\u00a0", marks=pytest.mark.slow)])
+def test_a_decimal_comma_with_thousands_names_both_settings(shop, mark, setting):
+    with pytest.raises(SourceError, match="line 2 has a number with a comma"):
+        reads(shop, {"a": f"id;amount\n1;19,5\n2;1{mark}250,5\n3;3{mark}000\n"})
+    with pytest.raises(SourceError, match="line 3 has a number with a thousands separator") as failure:
+        reads(shop, {}, 'decimal = ","')
+    assert f'thousands = "{setting}"' in str(failure.value)
+    reads(shop, {}, f'decimal = ","\nthousands = "{setting}"')
+    assert shop.column("amount", "shop") == [19.5, 1250.5, 3000]
+
+
 def test_codes_in_a_later_file_name_their_setting_and_an_ending_matches_in_any_case(shop):
     files = {"a.csv": "id,zip\n1,99501\n", "b.CSV": "id,zip\n2,99502\n3,01234\n", "c.txt": "x"}
     with pytest.raises(SourceError, match=r"""b\.CSV: line 3 has a code in column 'zip'.*"zip" = "string\""""):

@@ -1,5 +1,6 @@
 """Gives the cells of a CSV column their type, without losing a digit. An odd cell stays text, and so is rejected."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "tru
 _CODE = re.compile(r"0\d[\d.]*|\+\d{7,}|\d{20,}")
 _NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"\s*[+-]?(\d+,\d+|\d{1,3}([. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)\s*", re.ASCII)
+_WHOLE = re.compile(r"\s*([+-]?\d+([. '\xa0\u202f]\d{3})*)?\s*")
+_GROUPED = r"^\s*[+-]?\d{1,3}(?P<mark>[. '\xa0\x{202f}])\d{3}(?:[. '\xa0\x{202f}]\d{3})*,\d+\s*$"  # for Arrow
 _NEGATIVE = re.compile(r"\u2212([\d.]+)|\((\d+\.\d+)\)|(\d+\.\d+)-")  # as typeset, and as accounts have it
 _DTYPES = {"int": "bigint", "uint": "bigint", "float": "double", "double": "double", "bool": "bool"}
 _DTYPES |= dict.fromkeys(("str", "object", "category", "text"), "text")
@@ -133,12 +136,14 @@ class Cells:
 
     def _refuse_commas(self, name: str, cells: Any) -> None:
         """Raise if all cells look like numbers, some have a comma, and none shows that the point marks decimals."""
+        if self._options.get("decimal") == "," and not self._options.get("thousands"):
+            _refuse_grouping(name, cells)
         first = None
         for scalar in self._with_points(pc.unique(cells.drop_null())):
             cell = scalar.as_py()
             if _WITH_COMMA.fullmatch(cell):
                 first = first or cell
-            elif not re.fullmatch(r"\s*([+-]?\d+(\.\d{3})*)?\s*", cell) and (first is None or "." not in first):
+            elif not _WHOLE.fullmatch(cell) and (first is None or "." not in first):
                 return
         if first:
             raise CellError(
@@ -157,6 +162,18 @@ class Cells:
         if self._options.get("keep_default_na"):
             nulls += [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]
         return nulls
+
+
+def _refuse_grouping(name: str, cells: Any) -> None:
+    """With a decimal comma and no word on the thousands, `1.250,5` would make its column text."""
+    position = pc.index(pc.match_substring_regex(cells, _GROUPED), True).as_py()
+    if position >= 0:
+        mark = json.dumps(pc.extract_regex(cells[position], _GROUPED)["mark"].as_py())
+        raise CellError(
+            f"has a number with a thousands separator in column {name!r}. Set thousands = {mark}, or "
+            f'dtype = {{ "{name}" = "string" }} if it is text',
+            position,
+        )
 
 
 def _refuse_codes(name: str, values: list[Any], dtype: str) -> None:
