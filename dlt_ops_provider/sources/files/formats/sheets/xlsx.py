@@ -7,6 +7,8 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import Any
 from xml.etree import ElementTree
 
@@ -73,16 +75,23 @@ class Xlsx:
         return int(found[2]) * sum(26**at * (letter - 64) for at, letter in enumerate(reversed(found[1])))
 
     def areas(self, sheet: str) -> Iterator[Area]:
+        """calamine parses without the GIL, so it does that for one chunk while the chunk before becomes objects."""
+        with ThreadPoolExecutor(1) as pool:
+            parsing = (pool.submit(_sheet_of, book, sheet) for book in self._workbooks(sheet))
+            for parsed, _ in pairwise(chain(parsing, [None])):  # which starts the next one first
+                if parsed and (cells := parsed.result()).start:
+                    yield Area(cells.start, cells.height, cells.width, self._rows(sheet, cells))
+
+    def _workbooks(self, sheet: str) -> Iterator[CalamineWorkbook]:
+        """A workbook for each chunk of the sheet's rows."""
         formulas, last_row = _Formulas(self._is_pending), 0
         with self._archive.open(self._names[self._sheets[sheet]]) as part:
             chunks = Chunks(part, b"sheetData", b"row", self._size)
             for chunk in chunks:
                 formulas.check(chunk)
                 above = b'<row r="%d"></row>' % last_row if last_row else b""  # rows without a number go on from it
-                cells = self._sheet(sheet, chunks.declaration, above + _with_marks(chunk), {})
+                yield self._with_rows(sheet, chunks.declaration, above + _with_marks(chunk), {})
                 last_row = _last_row(chunk, last_row)
-                if cells.start:
-                    yield Area(cells.start, cells.height, cells.width, self._rows(sheet, cells))
         formulas.finish()
 
     def _rows(self, sheet: str, cells: CalamineSheet) -> Iterator[list[Any]]:
@@ -102,13 +111,17 @@ class Xlsx:
                 count = len(_STRING.findall(chunk))
                 cells = b"".join([b'<row><c t="s"><v>%d</v></c></row>' % at for at in range(count)])
                 strings = {self._strings_part: b"%b<sst>%b</sst>" % (chunks.declaration, chunk)}
-                rows = self._sheet(sheet, b"", cells, strings).to_python(skip_empty_area=False)
+                rows = _sheet_of(self._with_rows(sheet, b"", cells, strings), sheet).to_python(skip_empty_area=False)
                 yield from (row[0] for row in rows)
                 yield from [""] * (count - len(rows))
 
-    def _sheet(self, name: str, declaration: bytes, rows: bytes, others: Mapping[str, bytes]) -> CalamineSheet:
+    def _with_rows(self, name: str, declaration: bytes, rows: bytes, others: Mapping[str, bytes]) -> CalamineWorkbook:
         part = b"%b<worksheet><sheetData>%b</sheetData></worksheet>" % (declaration, rows)
-        return self.workbook({self._sheets[name]: part, **others}).get_sheet_by_name(name, load_merged_cells=False)
+        return self.workbook({self._sheets[name]: part, **others})
+
+
+def _sheet_of(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
+    return workbook.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _part_name(target: str) -> str:
