@@ -44,18 +44,12 @@ def test_every_layout_gives_the_rows_of_the_plain_sheet(shop):
     assert shop.query("select id from shop where _dlt_file = 'inbox/offset'") == [(1,)]
 
 
-def test_a_closing_row_of_totals_is_a_bad_line(shop):
-    reads(
-        shop,
-        {"a": workbook(s=[*TABLE, [None, "Total", ("=SUM(C2:C3)", 1270.49)], ["In euros"]])},
-        config=HOLD,
-        kind="excel",
-    )
+def test_a_closing_row_of_totals_is_refused_or_skipped_with_its_notes(shop):
+    content = workbook(s=[*TABLE, [None, "Total", ("=SUM(C2:C3)", 1270.49)], ["In euros"]])
+    with pytest.raises(SourceError, match="line 4 looks like a line of totals"):
+        reads(shop, {"a": content}, config=HOLD, kind="excel")
+    reads(shop, {}, 'totals = "skip"', kind="excel")
     assert landed(shop) == ROWS
-    assert sorted(why.partition(".")[0] for _, why in shop.rejected()) == [
-        "line 4 of a looks like a line of totals",
-        "line 5 of a looks like a note below the totals",
-    ]
 
 
 def test_cells_keep_their_types_and_an_error_is_a_bad_line(shop):

@@ -288,10 +288,10 @@ def test_line_numbers_hold_across_blocks_with_any_line_ends(shop, small_blocks):
 
 
 @pytest.mark.parametrize("arguments", ["", pytest.param('comment = "#"', marks=pytest.mark.slow)])
-def test_a_closing_line_of_totals_is_a_bad_line_unless_it_is_skipped_or_kept(shop, arguments):
+def test_a_closing_line_of_totals_is_refused_unless_it_is_skipped_or_kept(shop, arguments, small_blocks):
     text = "name,amount\nTotal,1\nAnna,2\nGrand Total:,3\n"
-    with pytest.raises(AssertionFailedError, match=r'line 4 of a looks like a line of totals.*"skip"'):
-        reads(shop, {"a": text}, arguments)
+    with pytest.raises(SourceError, match=r'a: line 4 looks like a line of totals.*"skip"'):
+        reads(shop, {"a": text}, arguments, HOLD)
     others = {"noted": "name,amount\nSum,0\nIn euros,\n", "short": "name,note,amount\nTotal,0\n"}
     reads(shop, others, f'{arguments}\ntotals = "skip"')
     reads(shop, {"b": "name,amount\nTotal,4\n"}, f'{arguments}\ntotals = "keep"')

@@ -160,6 +160,10 @@ class FolderReader(Reader):
         replaced = set(self._rewrites.replacing)
         if processor.mode.has_versions:
             # The row that a rejected one would replace has to stay, so all rows of its file do.
+            for name in sorted(replaced & processor.missing.files):
+                log.warning(
+                    "%s has quarantined rows, so any row that it has lost stays until it comes without them", name
+                )
             replaced -= processor.missing.files
         shared = {"source_section": self.config.name, "memory": self._state.memory, "recorded_at": datetime.now(UTC)}
         records = (self._memory.records[path] for path in self._memory.changed)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,11 +19,11 @@ from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
 from dlt_ops_provider.sources.files.formats import cells
 from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
-from dlt_ops_provider.sources.files.formats.format import Format, Table
+from dlt_ops_provider.sources.files.formats.format import Block, Format, Table
 from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names, fits
 from dlt_ops_provider.sources.files.formats.lines import LONGEST, Lines, count_lines, refusal
 from dlt_ops_provider.sources.files.formats.quotes import STRAY_QUOTE, Dialect
-from dlt_ops_provider.sources.files.formats.totals import Totals, is_of_totals, with_last
+from dlt_ops_provider.sources.files.formats.totals import Totals
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -33,14 +33,6 @@ _DIALECT = {"quotechar", "escapechar", "doublequote", "quoting", "skipinitialspa
 _OURS = {"sep", "delimiter", "skiprows", "header", "names", "encoding", "encoding_errors", "chunksize"}
 _SPLITTING = {"sep", "delimiter", "delim_whitespace", "dialect", "lineterminator"}
 _SAMPLE, _BLOCKS_AHEAD = 1 << 16, 2
-
-
-class _Block(NamedTuple):
-    """Rows as text, by column, with the number of the line on which each starts."""
-
-    columns: Sequence[Any]
-    numbers: Sequence[int]
-    bad_lines: Sequence[Row] = ()
 
 
 class Csv(Format):
@@ -89,21 +81,13 @@ class Csv(Format):
         lines.put_back(sample)
         lines.skip_to(max(header.end, content.file.known_lines))
         with read_ahead(self._blocks(path, header, lines), _BLOCKS_AHEAD) as blocks:
-            for each, is_last in with_last(each for each in blocks if each.numbers or each.bad_lines):
-                block = self._without_totals(path, header.separator, each) if is_last else each
+            for block in self._totals.remove(path, blocks):
                 if block.numbers:
                     yield self._typed(path, header, block)
                 if block.bad_lines:
                     yield BadLines(block.bad_lines)
 
-    def _without_totals(self, path: str, separator: str, block: _Block) -> _Block:
-        if not (closing := self._totals.closing(block.columns, _text)):
-            return block
-        bad = self._totals.bad_lines(path, block.numbers, [self.shown(separator.join(each)) for each in closing])
-        rows = slice(-len(closing))
-        return _Block([column[rows] for column in block.columns], block.numbers[rows], [*block.bad_lines, *bad])
-
-    def _blocks(self, path: str, header: Header, lines: Lines) -> Iterator[_Block]:
+    def _blocks(self, path: str, header: Header, lines: Lines) -> Iterator[Block]:
         while text := lines.take_text():
             if plain := self._by_arrow(header, text, lines.count + 1):
                 lines.count += len(plain.numbers)
@@ -111,7 +95,7 @@ class Csv(Format):
             else:
                 yield self._by_python(path, header, lines.split(text), lines)
 
-    def _by_arrow(self, header: Header, text: str, first: int) -> _Block | None:
+    def _by_arrow(self, header: Header, text: str, first: int) -> Block | None:
         dialect, names = self._dialect_of(header), [str(at) for at in range(len(header.names))]
         try:
             content = text.encode()
@@ -137,9 +121,9 @@ class Csv(Format):
         records = zip(*(column.fill_null("").to_pylist() for column in odd.columns), strict=True)
         if len(table) != count_lines(content) or any(_is_odd(record, header) for record in records):
             return None
-        return _Block(columns, range(first, first + len(table)))
+        return Block(columns, range(first, first + len(table)))
 
-    def _by_python(self, path: str, header: Header, block: list[str], lines: Lines) -> _Block:
+    def _by_python(self, path: str, header: Header, block: list[str], lines: Lines) -> Block:
         rows: list[list[str]] = []
         numbers: list[int] = []
         bad: list[Row] = []
@@ -153,18 +137,18 @@ class Csv(Format):
                 rows.append(record[:width])
                 numbers.append(number)
                 continue
-            if record and self._totals.are_skipped and is_of_totals(record):
+            if record and self._totals.skips(record):
                 continue
             problem = f"has {len(record)} cell(s), where the header has {width}" if record else dialect.problem(text)
             bad.append(bad_line(path, number, problem, self.shown(text)))
         texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
-        return _Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers, bad)
+        return Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers, bad)
 
     def _dialect_of(self, header: Header) -> Dialect:
         spaced = {"skipinitialspace": True} if header.is_spaced and not self.table.is_format_1 else {}
         return Dialect({"delimiter": header.separator, **spaced, **self._dialect})
 
-    def _typed(self, path: str, header: Header, block: _Block) -> Batch:
+    def _typed(self, path: str, header: Header, block: Block) -> Batch:
         are_empty = [column.null_count == len(column) for column in block.columns]
         names = field_names(path, header, are_empty, self.table, is_placed=self._headers.is_placed)
         return self._batch(path, {name: block.columns[at] for at, name in names.items()}, block.numbers)
@@ -199,15 +183,17 @@ class Csv(Format):
             with copy.open("rb") as stream:
                 self._refuse_wrong_quotes(replace(content, stream=stream), options)
             warnings.filterwarnings("error", "Length of header or names does not match")
-            for read, is_last in with_last(pd.read_csv(copy, **usual | options, dtype=types)):
-                frame = read.dropna(how="all")
-                columns = TableBatch(frame).columns
-                block = _Block(list(map(_as_string, columns.values())), [at + 2 for at in frame.index])
-                if is_last and block.numbers:
-                    block = self._without_totals(content.path, ",", block)
-                yield self._batch(content.path, dict(zip(columns, block.columns, strict=True)), block.numbers)
-                if block.bad_lines:
-                    yield BadLines(block.bad_lines)
+            names: list[str] = []
+
+            def blocks() -> Iterator[Block]:
+                for read in pd.read_csv(copy, **usual | options, dtype=types):
+                    frame = read.dropna(how="all")
+                    columns = TableBatch(frame).columns
+                    names[:] = columns
+                    yield Block(list(map(_as_string, columns.values())), [at + 2 for at in frame.index])
+
+            for block in self._totals.remove(content.path, blocks()):
+                yield self._batch(content.path, dict(zip(names, block.columns, strict=True)), block.numbers)
 
     def _refuse_wrong_quotes(self, content: Content, options: dict[str, Any]) -> None:
         """Refuse a file with wrong quotes before pandas reads it, as pandas would guess what they mean."""
@@ -273,11 +259,6 @@ def _is_no_row(record: Sequence[str], header: Header) -> bool:
         return True
     cells = [record[0].strip(" \ufeff"), *(cell.strip() for cell in record[1:])]
     return len(cells) > 1 and cells == header.names
-
-
-def _text(cell: Any) -> str:
-    value = cell.as_py() if isinstance(cell, pa.Scalar) else cell
-    return "" if value is None else str(value)
 
 
 def _as_string(column: Any) -> Any:

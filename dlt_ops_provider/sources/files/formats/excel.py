@@ -24,7 +24,7 @@ from dlt_ops_provider.checks.batch import Batch
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
 from dlt_ops_provider.sources.files.formats import cells
 from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
-from dlt_ops_provider.sources.files.formats.format import Format, Table
+from dlt_ops_provider.sources.files.formats.format import Block, Format, Table
 from dlt_ops_provider.sources.files.formats.header import (
     LIKE_A_ROW,
     LIKE_A_TITLE,
@@ -36,7 +36,7 @@ from dlt_ops_provider.sources.files.formats.header import (
 from dlt_ops_provider.sources.files.formats.lines import refusal
 from dlt_ops_provider.sources.files.formats.names import MOST_ABOVE, is_known_header, is_surely_header, may_be_title
 from dlt_ops_provider.sources.files.formats.sheets import workbook
-from dlt_ops_provider.sources.files.formats.totals import Totals, with_last
+from dlt_ops_provider.sources.files.formats.totals import Totals
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
 
@@ -61,20 +61,13 @@ class Excel(Format):
     def parse(self, content: Content) -> Iterator[Batch]:
         with content.on_disk() as path:
             header = None
-            for (numbers, columns), is_last in with_last(self._pages(content, path)):
+            for columns, numbers, _ in self._totals.remove(content.path, self._pages(content, path)):
                 header = header or self._header(content.path, zip(numbers, zip(*columns, strict=True), strict=True))
-                if not header or numbers[-1] <= header.end:
-                    continue
-                start = bisect_right(numbers, header.end)
-                closing = self._totals.closing([each[start:] for each in columns], _text) if is_last else []
-                rows = slice(start, len(numbers) - len(closing))
-                if numbers[rows]:
+                if header and (start := bisect_right(numbers, header.end)) < len(numbers):
                     fitted = replace(header, names=[*header.names, *[""] * len(columns)][: len(columns)])
-                    yield from self._batches(content.path, fitted, numbers[rows], [each[rows] for each in columns])
-                if bad := self._totals.bad_lines(content.path, numbers, [self.shown(",".join(c)) for c in closing]):
-                    yield BadLines(bad)
+                    yield from self._batches(content.path, fitted, numbers[start:], [each[start:] for each in columns])
 
-    def _pages(self, content: Content, path: Path) -> Iterator[tuple[Sequence[int], list[Sequence[Any]]]]:
+    def _pages(self, content: Content, path: Path) -> Iterator[Block]:
         command = [sys.executable, "-Pm", workbook.__name__, str(path), json.dumps(self.options.get("sheet_name"))]
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))}
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=variables) as process:
@@ -83,7 +76,8 @@ class Excel(Format):
                 while True:
                     if isinstance(page := pickle.load(output), str):
                         raise content.refusal(page)
-                    yield page
+                    numbers, columns = page
+                    yield Block(columns, numbers)
         if process.returncode:
             raise content.refusal(
                 f"is damaged, or its sheet takes over {workbook.MOST_MEMORY >> 30} GB of memory, which is the limit. "

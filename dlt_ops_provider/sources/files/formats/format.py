@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from dlt_ops_provider.checks.batch import Batch, TableBatch, batches_of
+from dlt_ops_provider.checks.batch import Batch, Row, TableBatch, batches_of
 from dlt_ops_provider.errors import SourceError
 from dlt_ops_provider.rows.personal.exclusion import Exclusion
 from dlt_ops_provider.sources.files.content import BUFFER, SourceFile
@@ -69,6 +69,14 @@ class Table:
     def column(self, name: str) -> Any:
         own = (column for column in self.stored.values() if column.get(FIELD) == [name])
         return next(own, None) or self.stored.get(plain(name))
+
+
+class Block(NamedTuple):
+    """Rows whose cells are not typed yet, by column, with the number of the line on which each starts."""
+
+    columns: Sequence[Any]
+    numbers: Sequence[int]
+    bad_lines: Sequence[Row] = ()
 
 
 class Format:
