@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, time
 import pytest
 import xlsxwriter
 
+from dlt_ops_provider.errors import SourceError
 from tests.sources.test_deliveries import refuses, zipped
 from tests.sources.test_formats import HOLD, ROWS, landed, reads
 
