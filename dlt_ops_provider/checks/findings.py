@@ -35,6 +35,8 @@ class Finding(BaseModel):
     rows_checked: int = 0
     rows_failed: int | None = 0
     """None for a check on the load as a whole."""
+    rows_known: int = 0
+    """Of the failed rows, those in quarantine that the cursor has brought again. Counted only for `fail_above`."""
     expected_min: int | None = None
     expected_max: int | None = None
     """The range of row counts that passes `row_count_change`."""
@@ -58,7 +60,7 @@ class Finding(BaseModel):
         if self.skipped:
             return "skipped"
         if self.rows_failed is not None:
-            return self.policy.outcome(self.rows_failed, self.rows_checked)
+            return self.policy.outcome(self.rows_failed, self.rows_checked, self.rows_known)
         if not self.violations:
             return "pass"
         return "fail" if self.policy.on_failure == "fail" else "warn"
@@ -76,6 +78,8 @@ class Finding(BaseModel):
         count = f"{self.rows_failed:,} of {self.rows_checked:,} rows"
         if self.outcome == "fail" and self.policy.fail_above is not None:
             count += f", which is more than fail_above {self.policy.fail_above}"
+            if self.rows_known:
+                count += f" even without the {self.rows_known:,} in quarantine"
         if self.policy.failing_rows:
             count += f", expected {self.policy.failing_rows}"
         line = f"{head}: {words} ({count})" if values and words else f"{head}{columns}: {count}"

@@ -47,11 +47,12 @@ class Policy(ConfigSection):
     def has_thresholds(self) -> bool:
         return self.warn_above is not None or self.fail_above is not None or self.failing_rows is not None
 
-    def outcome(self, failed: int, checked: int) -> Outcome:
+    def outcome(self, failed: int, checked: int, known: int = 0) -> Outcome:
+        """`known` of the failed rows are in quarantine already, and so cannot fail the run."""
         if self.failing_rows:
             return "pass" if self.failing_rows.allows(failed, checked) else self.on_failure
         fail_above = 0 if self.fail_above is None and self.on_failure == "fail" else self.fail_above
-        if fail_above is not None and failed > _rows(fail_above, checked):
+        if fail_above is not None and failed - known > _rows(fail_above, checked - known):
             return "fail"
         if failed <= _rows(self.warn_above or 0, checked):
             return "pass"

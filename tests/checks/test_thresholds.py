@@ -24,6 +24,20 @@ def test_a_few_bad_rows_warn_and_a_flood_fails(shop, on_failure):
     assert len(shop.column()) == 3000 - sum(times)
 
 
+@pytest.mark.parametrize("hints", ['primary_key="id", write_disposition="merge"', ""], ids=["merge", "append"])
+def test_a_quarantined_row_that_the_cursor_brings_again_does_not_count_towards_fail_above(shop, hints):
+    checks = 'columns.n = { min = 0, on_failure = "quarantine", fail_above = "30%" }'
+    shop.source(hints, arguments='c=dlt.sources.incremental("id")', checks=checks)
+    rows = [{"id": id, "n": n} for id, n in enumerate([1, 1, 1, -1])]
+    shop.run(rows)
+    shop.run(rows)
+    assert shop.checks() == {"min": ("quarantine", 1)}
+    with pytest.raises(AssertionFailedError, match=r"2 of 3 rows, .* 30% even without the 1 in quarantine"):
+        shop.run([*rows, {"id": 4, "n": -1}, {"id": 5, "n": 1}])
+    shop.run([*rows, {"id": 4, "n": 1}])
+    assert (shop.column(), len(shop.rejected())) == ([0, 1, 2, 4], 1)
+
+
 def test_a_row_is_held_once_with_every_reason_and_a_value_of_the_wrong_type_does_not_fail_the_run(shop):
     checks = """
         on_failure = "quarantine"

@@ -29,7 +29,7 @@ _SAMPLES, _FIELDS_IN_A_SAMPLE = 5, 8
 class EngineCounts(BaseModel):
     """What an engine has found so far, for the engine of another task to add."""
 
-    tallies: list[tuple[int, int, list[Sample]]]
+    tallies: list[tuple[int, int, int, list[Sample]]]
     mismatches: tuple[list[CountedMismatch], list[CountedMismatch]]
     unseen: set[str]
     renames: list[str]
@@ -121,6 +121,12 @@ class Engine:
                 observer.observe(loading.spread(observer.columns)[0], self.memory[key])
         return verdict.rejections
 
+    def count_known(self, reasons: Sequence[Reason], checks: Collection[str]) -> None:
+        """Note a row that is rejected for `reasons`, and that these types of check have quarantined before."""
+        for tally in self._tallies:
+            if tally.assertion.type in checks and any(each.assertion is tally.assertion for each in reasons):
+                tally.known += 1
+
     def refuse(self, mismatch: SchemaMismatch) -> None:
         """Record a mismatch that no policy lets pass, and that ends the extract."""
         self._schema.assertion = _UNDECLARED_SCHEMA
@@ -140,6 +146,7 @@ class Engine:
                 policy=assertion.policy,
                 rows_checked=tally.checked,
                 rows_failed=tally.failed,
+                rows_known=tally.known,
                 violations=tally.samples[0].violations if tally.samples else [],
                 samples=tally.samples,
             )
@@ -177,16 +184,17 @@ class Engine:
 
     def counts(self) -> EngineCounts:
         return EngineCounts(
-            tallies=[(tally.checked, tally.failed, tally.samples) for tally in self._all_tallies],
+            tallies=[(tally.checked, tally.failed, tally.known, tally.samples) for tally in self._all_tallies],
             mismatches=self._report.counted(self.sensitive),
             unseen=self._unseen,
             renames=self.sensitive.renames,
         )
 
     def add_counts(self, theirs: EngineCounts) -> None:
-        for tally, (checked, failed, samples) in zip(self._all_tallies, theirs.tallies, strict=True):
+        for tally, (checked, failed, known, samples) in zip(self._all_tallies, theirs.tallies, strict=True):
             tally.checked += checked
             tally.failed += failed
+            tally.known += known
             tally.samples = [*tally.samples, *samples][:_SAMPLES]
         self._report.add_counted(*theirs.mismatches)
         self._unseen &= theirs.unseen

@@ -29,6 +29,8 @@ class Tally:
     assertion: Assertion
     checked: int = 0
     failed: int = 0
+    known: int = 0
+    """Of the failed rows, those that were in quarantine already."""
     samples: list[Sample] = field(default_factory=list)
     seen: SeenKeys = field(default_factory=SeenKeys)
 

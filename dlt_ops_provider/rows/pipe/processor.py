@@ -131,6 +131,7 @@ class BatchProcessor:
         known = self.quarantine.find(filtered.given, self.mode)
         rejections = self.engine.record(verdict, self.quarantine.duplicates(known, routes))
         rejections = {at: reasons for at, reasons in rejections.items() if at not in discarded}
+        self.quarantine.count_known(filtered.given, rejections)
         keep = np.ones(len(filtered.given), bool)
         keep[[*rejections, *discarded]] = False
         for part in parts:
