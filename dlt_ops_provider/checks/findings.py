@@ -36,7 +36,7 @@ class Finding(BaseModel):
     rows_failed: int | None = 0
     """None for a check on the load as a whole."""
     rows_known: int = 0
-    """Of the failed rows, those in quarantine that the cursor has brought again. Counted only for `fail_above`."""
+    """Of the failed rows, those that an earlier run has loaded or quarantined. Counted only for `fail_above`."""
     expected_min: int | None = None
     expected_max: int | None = None
     """The range of row counts that passes `row_count_change`."""
@@ -79,7 +79,7 @@ class Finding(BaseModel):
         if self.outcome == "fail" and self.policy.fail_above is not None:
             count += f", which is more than fail_above {self.policy.fail_above}"
             if self.rows_known:
-                count += f" even without the {self.rows_known:,} in quarantine"
+                count += f" even without the {self.rows_known:,} that the cursor has read again"
         if self.policy.failing_rows:
             count += f", expected {self.policy.failing_rows}"
         line = f"{head}: {words} ({count})" if values and words else f"{head}{columns}: {count}"

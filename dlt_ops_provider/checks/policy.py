@@ -48,7 +48,7 @@ class Policy(ConfigSection):
         return self.warn_above is not None or self.fail_above is not None or self.failing_rows is not None
 
     def outcome(self, failed: int, checked: int, known: int = 0) -> Outcome:
-        """`known` of the failed rows are in quarantine already, and so cannot fail the run."""
+        """`known` of the failed rows have passed the gate of an earlier run, and so cannot fail this one."""
         if self.failing_rows:
             return "pass" if self.failing_rows.allows(failed, checked) else self.on_failure
         fail_above = 0 if self.fail_above is None and self.on_failure == "fail" else self.fail_above

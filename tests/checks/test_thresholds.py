@@ -32,10 +32,22 @@ def test_a_quarantined_row_that_the_cursor_brings_again_does_not_count_towards_f
     shop.run(rows)
     shop.run(rows)
     assert shop.checks() == {"min": ("quarantine", 1)}
-    with pytest.raises(AssertionFailedError, match=r"2 of 3 rows, .* 30% even without the 1 in quarantine"):
+    with pytest.raises(AssertionFailedError, match=r"2 of 3 rows, .* 30% even without the 1 that the cursor"):
         shop.run([*rows, {"id": 4, "n": -1}, {"id": 5, "n": 1}])
     shop.run([*rows, {"id": 4, "n": 1}])
     assert (shop.column(), len(shop.rejected())) == ([0, 1, 2, 4], 1)
+
+
+@pytest.mark.parametrize(("check", "bad"), [("min = 0", -1), ("not_null = true", None)])
+def test_a_bad_row_that_has_loaded_does_not_count_again_within_the_lag(shop, check, bad):
+    hints, cursor = 'primary_key="id", write_disposition="merge"', 'c=dlt.sources.incremental("at", lag=1)'
+    shop.source(hints, arguments=cursor, checks=f'columns.n = {{ {check}, fail_above = "30%" }}')
+    rows = [{"id": id, "at": id, "n": n} for id, n in enumerate([1, 1, 1, bad])]
+    shop.run(rows)
+    shop.run(rows)
+    with pytest.raises(AssertionFailedError, match="2 of 2 rows"):
+        shop.run([row | {"n": bad} for row in rows])
+    assert shop.select("orders", id="bigint", n="bigint") == [(0, 1), (1, 1), (2, 1), (3, bad)]
 
 
 def test_a_row_is_held_once_with_every_reason_and_a_value_of_the_wrong_type_does_not_fail_the_run(shop):

@@ -121,12 +121,6 @@ class Engine:
                 observer.observe(loading.spread(observer.columns)[0], self.memory[key])
         return verdict.rejections
 
-    def count_known(self, reasons: Sequence[Reason], checks: Collection[str]) -> None:
-        """Note a row that is rejected for `reasons`, and that these types of check have quarantined before."""
-        for tally in self._tallies:
-            if tally.assertion.type in checks and any(each.assertion is tally.assertion for each in reasons):
-                tally.known += 1
-
     def refuse(self, mismatch: SchemaMismatch) -> None:
         """Record a mismatch that no policy lets pass, and that ends the extract."""
         self._schema.assertion = _UNDECLARED_SCHEMA
@@ -254,6 +248,7 @@ class Engine:
                 violation = Violation(violation.parts, assertion.name, assertion.check.columns)
             violations.append(violation.masked(self.sensitive))
         tally.failed += 1
+        verdict.failures[tally].add(position)
         if len(tally.samples) < _SAMPLES:
             tally.samples.append(Sample(row=self._name_row(verdict.batch, position), violations=violations))
         if tally.keeps_rows_out:

@@ -1,5 +1,6 @@
 """What the checks have found in one batch, and each check's running counts."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Tally:
     checked: int = 0
     failed: int = 0
     known: int = 0
-    """Of the failed rows, those that were in quarantine already."""
+    """Of the failed rows, those that an earlier run has loaded or quarantined."""
     samples: list[Sample] = field(default_factory=list)
     seen: SeenKeys = field(default_factory=SeenKeys)
 
@@ -50,6 +51,8 @@ class Verdict:
     found: list[tuple[Tally, int, dict[int, Violation | str]]] = field(default_factory=list)
     """Each check, with how many rows it saw, and its violations by position."""
     rejections: Rejections = field(default_factory=dict)
+    failures: dict[Tally, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The positions that have been counted against each check."""
 
     @property
     def rejected(self) -> set[int]:

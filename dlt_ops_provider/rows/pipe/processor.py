@@ -29,6 +29,7 @@ from dlt_ops_provider.rows.personal.hashing import Hashing
 from dlt_ops_provider.rows.pipe.filtered import FilteredBatch
 from dlt_ops_provider.rows.pipe.parts import Part, conform_parts
 from dlt_ops_provider.rows.pipe.read import FileOrigin
+from dlt_ops_provider.rows.quarantine.known_failures import KnownFailures
 from dlt_ops_provider.rows.quarantine.resource import ResourceQuarantine, Routed
 from dlt_ops_provider.store.quarantine import Declarations
 from dlt_ops_provider.store.row_json import TABLES
@@ -67,6 +68,7 @@ class BatchProcessor:
         self.passed = self.rejected = self.markers = 0
         self.extract_range = extract_range
         self.quarantine = ResourceQuarantine(resource.name, engine, package, extract_range)
+        self._known_failures = KnownFailures(resource.name, package, extract_range)
         self.hashing = Hashing()
         self.search: SensitiveSearch | None = None
         self.never_seen: Callable[[], Collection[str]] = tuple
@@ -131,7 +133,7 @@ class BatchProcessor:
         known = self.quarantine.find(filtered.given, self.mode)
         rejections = self.engine.record(verdict, self.quarantine.duplicates(known, routes))
         rejections = {at: reasons for at, reasons in rejections.items() if at not in discarded}
-        self.quarantine.count_known(filtered.given, rejections)
+        self._known_failures.count(verdict, filtered.given, routes)
         keep = np.ones(len(filtered.given), bool)
         keep[[*rejections, *discarded]] = False
         for part in parts:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -99,27 +98,6 @@ class ResourceQuarantine:
                     for at in self._with_first_loaded(route, among, assertion.check.columns):
                         found[route.positions[at]] = assertion.key
         return found
-
-    def count_known(self, given: Batch, rejections: Mapping[int, list[Reason]]) -> None:
-        """Tell the checks with a `fail_above` which of their failing rows are in quarantine already.
-
-        The cursor brings those at its end, or within its `lag`, in every run. In a quiet one they are most of the rows.
-        """
-        span = self._range
-        if not span.cursor_path or span.window or span.is_refresh or span.is_replay:
-            return
-        limited = [
-            at
-            for at, reasons in rejections.items()
-            if any(each.assertion.policy.fail_above is not None for each in reasons)
-        ]
-        if limited:
-            for at, rows in self._whole_index.find(given.take(limited)).items():
-                self._engine.count_known(rejections[limited[at]], {check for row in rows for check in row.checks})
-
-    @cached_property
-    def _whole_index(self) -> ResourceIndex:
-        return self._package.quarantine_index.of(self._resource, None)
 
     def record(
         self,
