@@ -45,7 +45,7 @@ def release_log(ctx: SourceContext, run: Run) -> Run:
 
 def retention(run: Run) -> str:
     """What a failure costs the source."""
-    if run.retained_log is None or not run.failure or (run.landed and not run.isolated):
+    if run.retained_log is None or not run.failure or run.compares == "report" or (run.landed and not run.isolated):
         return ""
     return f"The source keeps {size_text(run.retained_log)} of log for its slot, and more until every table lands."
 

@@ -208,7 +208,7 @@ def test_hashed_and_excluded_values_reach_no_file_and_erased_keys_stay_out(app, 
     assert "ssn" not in shop.warehouse.columns("users") and shop.checks()["compare"] == ("pass", 0)
 
 
-def test_drift_is_compared_and_repaired_and_pending_changes_are_none(app, shop):
+def test_drift_is_compared_and_repaired_and_pending_changes_are_none(app, shop, caplog):
     app("insert into orders select n, n from generate_series(4, 30) n")
     app.declare("compare_rows = 20\nextract_tasks = 2")
     shop.run()
@@ -219,6 +219,7 @@ def test_drift_is_compared_and_repaired_and_pending_changes_are_none(app, shop):
     shop.query("insert into orders (id, v, _dlt_load_id) values (-1, 0, '1')")
     result = shop.cli("pipeline", "compare", "-s", "shop")
     assert (result.exit_code, app.slot_lsn()) == (1, before) and "id=6 is missing" in result.output
+    assert "for its slot" not in result.output + caplog.text
     run = shop.run()
     assert (run.deleted, shop.checks()["compare_range"]) == (2, ("warn", 2))
     assert shop.query("select id from orders where v = -1") == [(25,)]
