@@ -52,12 +52,13 @@ def opened(ctx: SourceContext, run: Run) -> Iterator["Extraction"]:
         capabilities_of(target.pipeline),
     ):
         source, declared = checked_source(ctx, run)
-        restored = restore(ctx, run, source, target, declared.plan.needing_history, spill)
-        replay = _replay(ctx, source, target, restored) if run.is_replay else None
-        plan = plan_run(ctx.source, run, source, target, restored.schema)
-        _refuse_unsafe_tables(ctx, run, source, target, restored, plan)
-        protection = Protection(ctx, source, target, restored)
-        yield Extraction(ctx, run, source, target, restored, plan, declared.plan, replay, folder, protection)
+        with ctx.reader.opened:  # reading closes it sooner, but a split may read nothing
+            restored = restore(ctx, run, source, target, declared.plan.needing_history, spill)
+            replay = _replay(ctx, source, target, restored) if run.is_replay else None
+            plan = plan_run(ctx.source, run, source, target, restored.schema)
+            _refuse_unsafe_tables(ctx, run, source, target, restored, plan)
+            protection = Protection(ctx, source, target, restored)
+            yield Extraction(ctx, run, source, target, restored, plan, declared.plan, replay, folder, protection)
 
 
 def _replay(ctx: SourceContext, source: DltSource, target: Target, restored: Restored) -> Replay:

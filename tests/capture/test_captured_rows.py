@@ -222,6 +222,7 @@ def test_drift_is_compared_and_repaired_and_pending_changes_are_none(app, shop, 
     assert "for its slot" not in result.output + caplog.text
     run = shop.run()
     assert (run.deleted, shop.checks()["compare_range"]) == (2, ("warn", 2))
+    assert not app("select pid from pg_stat_activity where state = 'idle in transaction' and datname = current_catalog")
     assert shop.query("select id from orders where v = -1") == [(25,)]
     assert shop.cli("pipeline", "compare", "-s", "shop", "--repair").exit_code == 0
     assert app.is_copied()
