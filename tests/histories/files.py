@@ -106,8 +106,11 @@ class Table:
         self._reject(rejected)
         self._supersede(passed)
 
-        kept = {row.rank for row in rejected} if self.is_keyed else set()
-        self.rows = [row for row in self.rows if row.rank not in rewritten - kept]
+        incomplete = {row.rank for row in rejected} if self.is_keyed else set()
+        keys = {line.id for lines in folder.values() for line in lines}
+        self.rows = [
+            row for row in self.rows if row.rank not in rewritten or (row.rank in incomplete and row.line.id in keys)
+        ]
         loaded = self._land(passed, outdated=rewritten)
         return Outcome(self, Counts(len(read), loaded, len(rejected), len(passed) - loaded))
 

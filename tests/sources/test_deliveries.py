@@ -203,6 +203,10 @@ def test_a_folder_that_has_arrived_in_part_does_not_replace_its_table(shop, kind
     if kind == "csv":
         with pytest.raises(AssertionFailedError, match=r"tue-2 has .* lacks rows"):
             deliver({"tue-1": "12", "tue-2": "3"})
+    shutil.rmtree(shop.root / "inbox")
+    (shop.root / "inbox").mkdir()
+    with pytest.raises(AssertionFailedError):
+        shop.run()
     assert shop.column(table="shop") == [1, 2, 3, 4]
     assert deliver({"tue-1": "12", "tue-2": "345"}) == [1, 2, 3, 4, 5]
     assert deliver({"new": "6", "z": "12", "y": "345"}) == [1, 2, 3, 4, 5, 6]
@@ -225,6 +229,35 @@ def test_a_new_version_that_is_written_while_it_is_read_is_not_taken_but_a_log_i
         reads(shop, {"a": csv_of("2,2")}, config=config)
     reads(shop, {"a": csv_of("1,1 2,2 3,3")}, config=config)
     assert shop.column(table="shop") == [1, 2, 3]
+
+
+def test_a_version_with_a_quarantined_row_loses_its_other_rows_unless_that_one_has_no_key(anywhere, caplog):
+    def deliver(*rows):
+        text = "".join(f'{{"id": {id}, "n": {n}, "tags": [{id}]}}\n' for id, n in rows)
+        reads(anywhere, {"a": text}, config=f"{KEY}\n{HOLD}", kind="jsonl")
+        assert anywhere.column("value", "shop__tags") == anywhere.column(table="shop")
+        return anywhere.select("shop", id="bigint", n="bigint")
+
+    deliver((1, 1), (2, 1), (3, 1), (4, 1))
+    assert deliver((2, '"x"'), (3, 2), (4, 2)) == [(2, 1), (3, 2), (4, 2)]
+    assert deliver(('"2b"', 3), (3, 3), (4, 3)) == [(2, 1), (3, 3), (4, 3)]
+    assert deliver((2, "}"), (3, 4), (4, 4)) == [(2, 1), (3, 4), (4, 4)]
+    assert "quarantined line without a key" in caplog.text
+
+
+def test_a_snapshot_is_still_known_after_a_replay(shop):
+    def deliver(*ids, most):
+        check = f'assertions.shop.columns.id = {{ max = {most}, on_failure = "quarantine" }}'
+        reads(shop, {"a": "id,n\n" + "".join(f"{id},1\n" for id in ids)}, config=f"{KEY}\n{REPLACE}\n{check}")
+        return shop.column(table="shop")
+
+    deliver(1, 2, 3, 4, most=3)
+    assert deliver(2, 3, 4, most=3) == [1, 2, 3]
+    shop.write(".dlt/config.toml", (shop.root / ".dlt/config.toml").read_text().replace("max = 3", "max = 9"))
+    shop.run(trigger="replay")
+    with pytest.raises(AssertionFailedError, match="cut off"):
+        deliver(2, most=9)
+    assert deliver(2, 3, 4, most=9) == [2, 3, 4]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import dlt
+import pyarrow.parquet as pq
 from dlt.extract import DltSource
 from dlt.sources.filesystem import filesystem
 
@@ -63,6 +64,7 @@ class FolderReader(Reader):
     _memory: FileMemory
     _has_store = _is_ordinary = _is_replaced = _is_adopted = _has_listed = False
     _member_glob: str | None = None
+    _dropped: DroppedKeys | None = None
 
     def build(self, function: Any, arguments: dict[str, Any]) -> DltSource:
         name, listing = self.config.name, take(arguments, filesystem)
@@ -138,6 +140,12 @@ class FolderReader(Reader):
         elif destination.store:
             self._memory.records |= destination.store.files.read(self._state.memory)
 
+    def finish(self, step: RowStep) -> None:
+        """dlt clears the state of a `replace` resource in every extract, also in a replay, which reads no file."""
+        if step.processor.loads and step.processor.extract_range.is_replay:
+            with ResourceState.edit(dlt.current.resource_state(self.config.name)) as state:
+                state.last_files = {path: list(each[1:]) for path, each in self._earlier.items()}
+
     def conclude(self, package: Package, steps: Collection[RowStep], loads: list[TableLoad]) -> Conclusion:
         super().conclude(package, steps, loads)
         if self._is_ordinary and not (
@@ -158,13 +166,10 @@ class FolderReader(Reader):
         if not (self._is_ordinary and self._has_store and self._memory.changed):
             return conclusion
         replaced = set(self._rewrites.replacing)
-        if processor.mode.has_versions:
-            # The row that a rejected one would replace has to stay, so all rows of its file do.
-            for name in sorted(replaced & processor.missing.files):
-                log.warning(
-                    "%s has quarantined rows, so any row that it has lost stays until it comes without them", name
-                )
-            replaced -= processor.missing.files
+        # The row that a rejected one would replace has to stay, so its file's other rows go by their keys.
+        if processor.mode.has_versions and (incomplete := replaced & processor.missing.files):
+            replaced -= incomplete
+            conclusion.deletions += self._delete_dropped_keys(package, incomplete)
         shared = {"source_section": self.config.name, "memory": self._state.memory, "recorded_at": datetime.now(UTC)}
         records = (self._memory.records[path] for path in self._memory.changed)
         package.add_own(TABLES[FILES], [{**shared, **r._asdict(), "replaces": r.name in replaced} for r in records])
@@ -174,6 +179,13 @@ class FolderReader(Reader):
                 Deletion(resource=self.config.name, table=self._table, action="remove", files=sorted(replaced))
             )
         return conclusion
+
+    def _delete_dropped_keys(self, package: Package, files: Collection[str]) -> list[Deletion]:
+        if not (self._dropped and len(keys := self._dropped.in_no_file(files))):
+            return []
+        deletion = Deletion(resource=self.config.name, table=self._table, action="remove", rows=len(keys))
+        pq.write_table(keys, package.folder / deletion.file)
+        return [deletion]
 
     def _incomplete(self, processor: BatchProcessor) -> list[Finding]:
         if not (self._completeness and self._loaded):
@@ -198,7 +210,7 @@ class FolderReader(Reader):
         self._format.table.other_files, self._key = items, self._mode().key
         unread = list(self._memory.unread(items, folder))
         self._compare_with_earlier(unread)
-        dropped = self._dropped_keys()
+        dropped = self._dropped = self._dropped_keys()
         files = UnreadFiles(
             unread,
             self._format.table,
