@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _MB_FOR_A_THREAD, _MB_FOR_A_COLUMN = 48, 2
 _PROCESS_BEGAN = time.time()
+_USUAL_WAIT = 2
+"""Seconds that are worth no warning, as the tasks of one run take turns with the file."""
 
 
 class DuckDBDialect(DestinationAdapter):
@@ -153,11 +155,11 @@ class DuckDBAdapter(DuckDBDialect):
 
     @contextmanager
     def connect(self) -> Iterator[None]:
-        seconds = self.lock_timeout.total_seconds()
-        if not self._open():
-            if seconds:
+        seconds, began = self.lock_timeout.total_seconds(), time.monotonic()
+        if not poll(self._open, began + min(seconds, _USUAL_WAIT), 0.1):
+            if seconds > _USUAL_WAIT:
                 log.warning("Waiting up to %g s for another process to close %s", seconds, self.file)
-            if not poll(self._open, time.monotonic() + seconds, 0.1):
+            if not poll(self._open, began + seconds, 0.1):
                 raise DestinationBusyError(
                     f"another process held {self.file} for more than {seconds:g} s; "
                     "close it there, or raise lock_timeout under [dlt_ops]"
