@@ -350,7 +350,7 @@ def routes_of(name, data, options):
         routes["as a DAG"] = partial(routes["ours"], as_dag=True)
     if options.ingestr and name != "replay":
         routes["ingestr"] = partial(ingestr_backfill if name == "backfill" else ingestr, options.ingestr, source)
-    if options.sling and name in SOURCES:
+    if options.sling and name in SOURCES and name != "parquet":  # for which Sling would download DuckDB
         routes["Sling"] = partial(sling, options.sling, source)
     if options.duckdb and name in SOURCES:
         routes["ours into DuckDB"] = partial(ours, source, "duckdb")

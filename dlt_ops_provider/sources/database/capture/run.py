@@ -3,10 +3,12 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import dlt
+import pyarrow as pa
 import sqlalchemy as sa
 
 from dlt_ops_provider.errors import SourceError
@@ -139,7 +141,9 @@ class Capture:
             for messages in peek(self._slot, self._end):
                 reader.read(messages)
 
-        self._slot.when_free(read)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(pa.array, [])  # Arrow's first array imports pandas, and the server's decoding leaves time for it
+            self._slot.when_free(read)
         status = LogStatus.read(self._slot)
         has_moved = self._destination.may_load and status.slot_lsn != self._status.slot_lsn
         if has_moved or any(status.gap(self._positions[name]) for name in self._changes):
