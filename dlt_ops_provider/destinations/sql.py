@@ -1,5 +1,6 @@
 """The parts of which statements are built, as sqlglot trees. Names are spelt by dlt's client, and values are inline."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -57,9 +58,11 @@ class Sql:
 
     def among(self, expression: Node, values: Sequence[object]) -> Node:
         """The condition that it is one of these values, however many they are."""
-        lists = []
-        for start in range(0, len(values), _VALUES_PER_LIST):
-            chunk = values[start : start + _VALUES_PER_LIST]
+        lists, most = [], _VALUES_PER_LIST
+        if self._dataset.client.capabilities.sqlglot_dialect == "duckdb":
+            most = sys.maxsize  # under an OR, it would compare each row with every value
+        for start in range(0, len(values), most):
+            chunk = values[start : start + most]
             lists.append(exp.In(this=expression, expressions=list(map(self.value, chunk))))
         return any_of(*lists)
 

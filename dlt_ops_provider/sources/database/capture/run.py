@@ -142,7 +142,9 @@ class Capture:
                 reader.read(messages)
 
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(pa.array, [])  # Arrow's first array imports pandas, and the server's decoding leaves time for it
+            pool.submit(
+                pa.array, []
+            )  # Arrow's first array imports pandas, and the server's decoding leaves time for it
             self._slot.when_free(read)
         status = LogStatus.read(self._slot)
         has_moved = self._destination.may_load and status.slot_lsn != self._status.slot_lsn

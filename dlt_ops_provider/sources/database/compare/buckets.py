@@ -14,6 +14,8 @@ from dlt_ops_provider.sources.database.snapshot import Columns
 Bucket = int | None
 Sums = dict[tuple[int, Bucket], tuple[int, int]]
 """The row count and the digest of each bucket, by the number of the table's part and of the bucket."""
+_OF_NULL_KEYS = 1_000_000
+"""No bucket has this number. With `OR ... IS NULL`, DuckDB would compare each row with every number."""
 
 
 @dataclass
@@ -54,7 +56,7 @@ class RowBuckets:
 
 @dataclass
 class TextKeyBuckets:
-    """For all keys of a Postgres table, where they are one column of text. One hash gives bucket and digest.
+    """For all keys of a Postgres table, in one column of text or integers. One hash of its text is bucket and digest.
 
     A copy in DuckDB lacks that hash, so its keys are hashed here.
     """
@@ -97,5 +99,5 @@ class TextKeyBuckets:
 
 
 def _is_among(bucket: str, wanted: Collection[Bucket]) -> str:
-    numbers = ", ".join("NULL" if each is None else str(each) for each in wanted)
-    return f"({bucket} IN ({numbers}) OR {bucket} IS NULL)" if None in wanted else f"({bucket} IN ({numbers}))"
+    numbers = ", ".join(str(_OF_NULL_KEYS if each is None else each) for each in wanted)
+    return f"(coalesce({bucket}, {_OF_NULL_KEYS}) IN ({numbers}))"

@@ -160,7 +160,7 @@ class Comparer:
         if parts != [KeyRange()]:
             return RowBuckets(self._key, names, _BUCKETS_OF_A_RANGE, is_native, parts, left_out)
         number = _BUCKETS_OF_KEYS if set(names) == set(self._key) else _BUCKETS_OF_A_TABLE
-        is_one_text = len(names) == 1 and source.data_type(names[0]) == copy.data_type(names[0]) == "text"
-        if is_one_text and source.hashes_rows and (copy.hashes_rows or copy.is_local):
+        is_simple = len(names) == 1 and source.data_type(names[0]) == copy.data_type(names[0]) in ("text", "bigint")
+        if is_simple and source.hashes_rows and (copy.hashes_rows or copy.is_local):
             return TextKeyBuckets(names[0], number)
         return RowBuckets(self._key, names, number, is_native, parts, left_out)

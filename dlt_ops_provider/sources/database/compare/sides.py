@@ -15,7 +15,7 @@ from sqlglot import exp
 
 from dlt_ops_provider.destinations.adapter import DestinationAdapter
 from dlt_ops_provider.destinations.duckdb import DuckDBDialect
-from dlt_ops_provider.destinations.sql import Node, any_of, count_rows, is_null, not_, select, verbatim
+from dlt_ops_provider.destinations.sql import Node, any_of, count_rows, is_in, is_null, not_, select, verbatim
 from dlt_ops_provider.errors import DestinationError
 from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.rows.normalize.table_schema import TableSchema
@@ -74,7 +74,7 @@ class SourceTable:
     def sums(self, bucket: str, digest: str, parts: Sequence[Any], is_wanted: Any) -> Sequence[Any]:
         """Rows of a part's number, a bucket, its count and its digest. `parts` has one or two conditions.
 
-        A row that is not wanted has a null for its part. In the WHERE, DuckDB would read every row for `is_wanted`.
+        A row that is not wanted has a null for its part.
         """
         part = sa.case((~is_wanted, sa.null()), (parts[0], self.verbatim("0")), else_=self.verbatim("1"))
         query = sa.select(part, self.verbatim(bucket), sa.func.count(), self.verbatim(digest)).select_from(self.table)
@@ -219,7 +219,13 @@ class CopiedTable:
         return exp.true()
 
     def is_none_of(self, name: str, values: Sequence[Any]) -> Node:
-        return not_(self.adapter.sql.among(self.ordered(name), values))
+        if not self.is_local:
+            return not_(self.adapter.sql.among(self.ordered(name), values))
+        # Under a NOT, DuckDB compares each row with every value of a list. It looks a subquery's up by their hashes.
+        column = self.ordered(name)
+        if self.data_type(name) == "text":
+            column = exp.cast(column, "text")  # its owner may have made it a uuid
+        return not_(is_in(column, exp.values([(self.value(each),) for each in values])))
 
     def as_value(self, name: str) -> Value:
         sql, stored = self.adapter.sql, self.stored_name(name)

@@ -17,8 +17,8 @@ _MOST_ROUNDS = 500_000
 _MIXING, _FINISHING = (4, 6, 8, 16, 19, 4), (14, 11, 25, 16, 4, 14, 24)
 
 
-def in_sql(text: str) -> str:
-    return f"""hashtextextended(coalesce({text}, '{_NULL}') COLLATE "C", 0)"""
+def in_sql(value: str) -> str:
+    return f"""hashtextextended(coalesce({value}::text, '{_NULL}') COLLATE "C", 0)"""
 
 
 def of_array(texts: Any) -> NDArray[np.int64]:
