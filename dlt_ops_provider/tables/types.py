@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time
-from decimal import Decimal
+from decimal import Context, Decimal, Inexact, InvalidOperation
 from itertools import repeat
 from typing import Any
 
@@ -42,7 +42,7 @@ SINGLE = 24
 
 # By column type, the other types whose safe cast in Arrow gives what `values.convert` gives.
 _CASTS: dict[str, tuple[str, ...]] = {"double": ("bigint",), "bigint": ("double",), "wei": ("decimal",)}
-_ARROW_REFUSES = (pa.ArrowException, OverflowError, ValueError, TypeError)
+_ARROW_REFUSES = (pa.ArrowException, ArithmeticError, ValueError, TypeError)
 _NUL_IN_JSON = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEARS = (datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC))
@@ -140,7 +140,9 @@ class ColumnType:
             return _instants(values).cast(self.arrow) if exact and all_times else None
         # Arrow would take a datetime for a date, True for 1, and a time without its zone.
         native = {int, float} if self.data_type == "double" else {PYTHON_TYPES.get(self.data_type)} - {time}
-        return pa.array(values, self.arrow) if kinds <= native else None
+        if not kinds <= native:
+            return None
+        return pa.array(_scaled(values, self.arrow) if Decimal in kinds else values, self.arrow)
 
     def _cast(self, array: Any) -> Any:
         found = arrow_column(array.type).get("data_type")
@@ -153,7 +155,7 @@ class ColumnType:
                 return array.cast(pa.timestamp(self.arrow.unit, "UTC")).cast(self.arrow)
             return array.cast(pa.timestamp(self.arrow.unit)).cast(self.arrow)
         alike = found == self.data_type != "timestamp" or found in _CASTS.get(self.data_type, ())
-        return array.cast(self.arrow) if alike or (found, self.data_type) == ("text", "date") else None
+        return cast_exactly(array, self.arrow) if alike or (found, self.data_type) == ("text", "date") else None
 
     def _is_storable(self, array: Any) -> bool:
         """Whether the destination stores exactly all the values that Arrow has accepted."""
@@ -208,9 +210,6 @@ class ColumnType:
             raise ConversionError(Cause.UNSTORABLE, "lies outside the years 1 to 9999")
         if isinstance(value, float) and self._precision == SINGLE and not _is_single(value):
             raise ConversionError(Cause.SIZE, "would lose digits in a column of 32-bit floats")
-        if isinstance(value, Decimal) and value.is_finite() and abs(value.as_tuple().exponent) < 1000:  # type: ignore[arg-type]
-            whole, _, fraction = f"{value:f}".partition(".")
-            value = Decimal(f"{whole}.{fraction.rstrip('0')}")  # Arrow counts the zeros of 1.500 as digits
         return self._in_arrow(value)
 
     def _in_nested(self, value: Any) -> Any:
@@ -221,6 +220,8 @@ class ColumnType:
 
     def _in_arrow(self, value: Any) -> Any:
         try:
+            if isinstance(value, Decimal):
+                [value] = _scaled([value], self.arrow)
             pa.scalar(value, self.arrow)
         except _ARROW_REFUSES:
             size = str(self.arrow)
@@ -242,6 +243,14 @@ def arrow_column(kind: Any, capabilities: DestinationCapabilitiesContext | None 
     if pa.types.is_unsigned_integer(kind) and column.pop("precision", 64) < 32:
         column["precision"] = 2 * kind.bit_width  # dlt's integers all have a sign
     return adjust_column_schema_to_capabilities(column, capabilities) if capabilities else column
+
+
+def cast_exactly(array: Any, to: Any) -> Any:
+    """Arrow's safe cast, which by itself lets some decimals overflow as it gives them more places."""
+    cast = array.cast(to)
+    if pa.types.is_decimal(array.type) and array.type != to and not cast.cast(array.type).equals(array):
+        raise pa.ArrowInvalid(f"a value does not fit in {to}")
+    return cast
 
 
 def is_text_type(kind: Any) -> bool:
@@ -276,6 +285,12 @@ def _extent(column: TColumnSchema, capabilities: DestinationCapabilitiesContext)
         return "decimal", *decimal_size(column, capabilities)
     usual = {"bigint": 64, "timestamp": 6, "time": 6}.get(kind or "", float("inf"))
     return kind, usual if precision is None else min(precision, usual)
+
+
+def _scaled(numbers: Sequence[Decimal | None], to: Any) -> list[Decimal | None]:
+    """Give decimals the places of an Arrow type, or raise. Arrow makes 0 of one that has far too many."""
+    quantize, step = Context(to.precision, traps=[Inexact, InvalidOperation]).quantize, Decimal(f"1e{-to.scale}")
+    return [None if number is None else quantize(number, step) for number in numbers]
 
 
 def _to_value(scalar: Any) -> Any:

@@ -136,7 +136,7 @@ def _decimal(value: Any) -> Decimal:
 
 
 def _integer(value: Any) -> int:
-    number = _decimal(value)
+    number = Decimal(value)  # a large float prints with other digits than it has
     if not number.is_finite() or number.adjusted() > 40:
         raise ConversionError(Cause.SIZE, "does not fit in 64 bits")
     if number != number.to_integral_value():

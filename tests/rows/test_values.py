@@ -38,6 +38,15 @@ def test_a_decimal_keeps_its_digits(sql_shop, form):
     assert (sql_shop.column("v"), held(sql_shop)) == ([TINY, Decimal("1.5")], [3])
 
 
+def test_a_decimal_far_outside_its_column_is_held_and_not_changed(sql_shop):
+    sql_shop.source('columns={"v": {"data_type": "decimal", "precision": 38, "scale": 15}}', checks=HOLD)
+    numbers = ["1.5" + "0" * 60, "0e-500", "2.5e-60", "1." + "0" * 60 + "1"]
+    sql_shop.run(*([{"id": id, "v": Decimal(number)}] for id, number in enumerate(numbers)))
+    large = pa.array([Decimal("748541293580359809144293.60"), Decimal(7)], pa.decimal128(38, 2))
+    sql_shop.run(pa.table({"id": [4, 5], "v": large}))
+    assert (sql_shop.column("v"), held(sql_shop)) == ([0, Decimal("1.5"), 7], [2, 3, 4])
+
+
 def test_a_models_digits_size_its_column(sql_shop):
     sql_shop.source("columns=Order", before=model("Decimal = pydantic.Field(max_digits=30, decimal_places=20)"))
     sql_shop.run({"id": 1, "v": "1"})

@@ -16,7 +16,7 @@ from dlt_ops_provider.rows.normalize.table_schema import TableSchema
 from dlt_ops_provider.rows.normalize.unnest import Field
 from dlt_ops_provider.tables.changes import Type, type_of_column, widened, wider_types
 from dlt_ops_provider.tables.nested import NESTED, grown
-from dlt_ops_provider.tables.types import ColumnType, Converted, arrow_column, to_values
+from dlt_ops_provider.tables.types import ColumnType, Converted, arrow_column, cast_exactly, to_values
 from dlt_ops_provider.tables.values import Cause, ConversionError, plain, type_of
 
 _DECIMALS: list[TColumnSchema] = [{"data_type": "decimal"}, {"data_type": "decimal", "precision": 38, "scale": 18}]
@@ -105,7 +105,7 @@ def still_wider(table_schema: TableSchema, wider: list[TColumnSchema], written: 
 
     def takes(column: TColumnSchema) -> bool:
         with suppress(pa.ArrowException):
-            written.cast(ColumnType(column, table_schema.dataset.storage).arrow)
+            cast_exactly(written, ColumnType(column, table_schema.dataset.storage).arrow)
             return column["data_type"] != "text"  # a time's own text is gone
         return False
 
