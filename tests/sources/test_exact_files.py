@@ -27,6 +27,16 @@ def test_a_long_integer_is_not_rounded_for_its_neighbours(shop):
     assert [row["id"] for row, _ in shop.rejected()] == [5]
 
 
+def test_a_number_too_small_for_a_float_is_not_loaded_as_zero(shop):
+    reads(shop, "read_csv", checks=HOLD)
+    shop.write("inbox/a.csv", "id,p\n1,0.05\n")
+    shop.run()
+    shop.write("inbox/b.csv", "id,p\n2,1e-400\n3,2.5e-120\n4,1.23456e-320\n5,0\n")
+    shop.run()
+    assert shop.query("select id, p from shop order by id") == [(1, 0.05), (3, 2.5e-120), (5, 0)]
+    assert sorted(row["p"] for row, _ in shop.rejected()) == ["1.23456e-320", "1e-400"]
+
+
 def test_a_contract_gets_every_digit_and_rounds_none(shop):
     reads(shop, "read_csv", KEY, HOLD)
     amount = "name: amount, logicalType: number, physicalType: 'decimal(38,18)'"

@@ -27,6 +27,7 @@ ALIKE = {
     "quotes": '"id","name","amount"\n"1","Anna","1250.5"\n"2","Jürgen"," 19.99"\n',
     "typed with spaces": CLEAN.replace(",", ", ").replace("Anna", '"Anna"'),
     "another spelling": CLEAN.replace("id,name", " ID ,Name"),
+    "joined, with quotes": '\ufeff"id","name","amount"\n1,Anna,1250.5\n\ufeff"id","name","amount"\n2,Jürgen,19.99\n',
     "joined": CLEAN.replace("\n2", "\n\ufeffid,name,amount\n2"),
 }
 
@@ -45,7 +46,7 @@ def landed(shop):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(text_lines, "_BLOCK", 20)
-    monkeypatch.setattr("dlt_ops_provider.sources.files.formats.delimited._SAMPLE", 40)
+    monkeypatch.setattr("dlt_ops_provider.sources.files.formats.delimited.SAMPLE", 40)
     monkeypatch.setattr("dlt_ops_provider.sources.files.formats.json_lines._WORTH_ARROW", 1)
 
 
@@ -266,6 +267,7 @@ def test_cells_take_a_type_that_loses_nothing(shop):
         "n": (["1", "-2"], [1, -2]),
         "x": (["10.357019999999999", "1e3"], [10.357019999999999, 1000.0]),
         "hex": (["0x1F", "1"], ["0x1F", "1"]),
+        "tiny": (["0.05", "1e-400"], ["0.05", "1e-400"]),
         "loss": (["(7.25)", "\u22122"], [-7.25, -2.0]),
         "word": (["nan", "inf"], ["nan", "inf"]),
         "flag": (["TRUE", "false"], [True, False]),

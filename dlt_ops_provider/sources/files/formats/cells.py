@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -13,24 +12,19 @@ import pyarrow.csv
 
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.sources.files.formats.format import Table
+from dlt_ops_provider.sources.files.formats.numbers import CODE, SAMPLE, parse_cell, parse_column
 from dlt_ops_provider.sources.files.formats.totals import LABEL
 from dlt_ops_provider.tables.names import plain
-from dlt_ops_provider.tables.values import ConversionError, convert
 
 OPTIONS = {"dtype", "na_values", "keep_default_na", "decimal", "thousands", "true_values", "false_values", "totals"}
 """The arguments that say what a cell means. All but the last are those of pandas."""
 
-# Digits that a number would not keep: a leading zero, a phone number's plus, or more than fit in 64 bits.
-_CODE = re.compile(r"0\d[\d.]*|\+\d{7,}|\d{20,}")
-_NUMBER = re.compile(r"[+-]?(\d{1,400}(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"\s*[+-]?(\d+,\d+|\d{1,3}([. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(,\d{3})+(\.\d+)?)\s*", re.ASCII)
 _WHOLE = re.compile(r"\s*([+-]?\d+([. '\xa0\u202f]\d{3})*)?\s*")
 _GROUPED = r"^\s*[+-]?\d{1,3}(?P<mark>[. '\xa0\x{202f}])\d{3}(?:[. '\xa0\x{202f}]\d{3})*,\d+\s*$"  # for Arrow
-_NEGATIVE = re.compile(r"\u2212([\d.]+)|\((\d+\.\d+)\)|(\d+\.\d+)-")  # as typeset, and as accounts have it
 _DTYPES = {"int": "bigint", "uint": "bigint", "float": "double", "double": "double", "bool": "bool"}
 _DTYPES |= dict.fromkeys(("str", "object", "category", "text"), "text")
 _NUMBERS = ("bigint", "double", "decimal")
-_DIGITS_OF_A_FLOAT, _SAMPLE = 15, 100
 
 
 class CellError(ValueError):
@@ -87,7 +81,7 @@ class Cells:
 
     def _first(self, name: str, cells: Any) -> Any:
         """Type a column for the first time: text, unless every cell is a number or every cell is a boolean."""
-        sample = cells.drop_null()[:_SAMPLE]
+        sample = cells.drop_null()[:SAMPLE]
         if sample[0].as_py() in self._flags and not isinstance(flags := self._as_flags(cells), list):
             self._found[name] = "bool"
             return flags
@@ -119,10 +113,10 @@ class Cells:
 
     def _as_numbers(self, cells: Any, kind: str, *, takes_codes: bool) -> Any:
         text = self._with_points(cells)
-        if kind != "decimal" and (numbers := _at_once(text, kind)) is not None:
+        if kind != "decimal" and (numbers := parse_column(text, kind)) is not None:
             return numbers
         texts = text.to_pylist()
-        numbers = {each: _number(each, kind, takes_codes=takes_codes) for each in set(texts) - {None}}
+        numbers = {each: parse_cell(each, kind, takes_codes=takes_codes) for each in set(texts) - {None}}
         pairs = zip(map(numbers.get, texts), cells.to_pylist(), strict=True)
         return [cell if isinstance(number, str) else number for number, cell in pairs]
 
@@ -139,8 +133,7 @@ class Cells:
         if self._options.get("decimal") == "," and not self._options.get("thousands"):
             _refuse_grouping(name, cells)
         first = None
-        for scalar in self._with_points(pc.unique(cells.drop_null())):
-            cell = scalar.as_py()
+        for cell in self._distinct(cells):
             if _WITH_COMMA.fullmatch(cell):
                 first = first or cell
             elif not _WHOLE.fullmatch(cell) and (first is None or "." not in first):
@@ -151,6 +144,12 @@ class Cells:
                 f'thousands = ",", or dtype = {{ "{name}" = "string" }} if it is text',
                 pc.index(self._with_points(cells), first).as_py(),
             )
+
+    def _distinct(self, cells: Any) -> Iterator[str]:
+        """The distinct cells of a sample, which as a rule settles a question, and then those of the whole column."""
+        for part in (cells[:SAMPLE], cells):
+            for scalar in self._with_points(pc.unique(part.drop_null())):
+                yield scalar.as_py()
 
     def _dtype(self, name: str) -> str | None:
         return self._dtypes.get(name, self._dtype_of_all)
@@ -179,7 +178,7 @@ def _refuse_grouping(name: str, cells: Any) -> None:
 def _refuse_codes(name: str, values: list[Any], dtype: str) -> None:
     """A new column that has been typed before its first code was read would stay a number for good."""
     for position, value in enumerate(values):
-        if isinstance(value, str) and _CODE.fullmatch(value.strip()):
+        if isinstance(value, str) and CODE.fullmatch(value.strip()):
             raise CellError(
                 f"has a code in column {name!r}, such as digits with a leading zero, where the rows before it had "
                 f'only numbers. Set dtype = {{ "{name}" = "string" }} to load them as text, or "{dtype}" for numbers',
@@ -195,37 +194,3 @@ def _type_of(dtype: object) -> str:
         f'dtype {dtype!r} is not known; use "string", "int", "float" or "bool". For a date or a decimal, give the '
         "column that type in a contract; a CSV file's dates can also be listed in parse_dates"
     )
-
-
-def _at_once(text: Any, kind: str) -> Any:
-    """Parse a whole column with Arrow, if that is exact. Arrow alone would accept `007`, `0x1F` and `nan`."""
-    low = pc.unique(text.filter(pc.less(text, "1")))  # those that start with a sign or a zero
-    if pc.any(pc.match_substring_regex(low, r"(?s)^(\+|0[^.])")).as_py():
-        return None
-    with suppress(pa.ArrowInvalid):
-        if kind == "bigint":
-            text[:_SAMPLE].cast(pa.int64())  # a cast that fails is slow, as it goes on to the last cell
-            return text.cast(pa.int64())
-    with suppress(pa.ArrowInvalid):
-        numbers = text.cast(pa.float64())
-        long = pc.unique(text.filter(pc.greater(pc.binary_length(text), _DIGITS_OF_A_FLOAT)))
-        unsure = long.filter(pc.not_equal(long.cast(pa.float64()).cast(pa.string()), long)).to_pylist()
-        if pc.all(pc.is_finite(numbers)).as_py() and all(type(_number(c, "double")) is float for c in unsure):
-            return numbers
-    return None
-
-
-def _number(cell: str, kind: str, *, takes_codes: bool = True) -> object:
-    """Parse a cell as `kind`, or as a wider type if that keeps its digits. What is no number stays text."""
-    if not (cell := cell.strip()):
-        return None
-    if negative := _NEGATIVE.fullmatch(cell):
-        cell = f"-{next(filter(None, negative.groups()))}"
-    if not _NUMBER.fullmatch(cell) or (_CODE.fullmatch(cell) and not takes_codes):
-        return cell
-    if kind != "decimal" and cell.lstrip("+-").isdigit():
-        return float(cell) if kind == "double" and abs(int(cell)) <= 2**53 else int(cell)
-    with suppress(ConversionError):
-        if kind != "decimal":
-            return convert(cell, "double", declared=True)
-    return Decimal(cell)

@@ -1,4 +1,4 @@
-"""Reads CSV. Arrow takes each block whose lines are all plain rows, and Python's `csv` any other, line by line."""
+"""Reads CSV: finds a file's header, has the lines below it split into cells, and types those."""
 
 import csv
 import logging
@@ -10,19 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
-from dlt_ops_provider.checks.batch import Batch, Row, TableBatch
+from dlt_ops_provider.checks.batch import Batch, TableBatch
 from dlt_ops_provider.errors import ConfigError
 from dlt_ops_provider.process.ahead import read_ahead
-from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch, bad_line
+from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch
 from dlt_ops_provider.sources.files.formats import cells
 from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
 from dlt_ops_provider.sources.files.formats.format import Block, Format, Table
-from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names, fits
-from dlt_ops_provider.sources.files.formats.lines import LONGEST, Lines, count_lines, refusal
+from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names
+from dlt_ops_provider.sources.files.formats.lines import LONGEST, SAMPLE, Lines, refusal
 from dlt_ops_provider.sources.files.formats.quotes import STRAY_QUOTE, Dialect
+from dlt_ops_provider.sources.files.formats.records import Records, split_records
 from dlt_ops_provider.sources.files.formats.totals import Totals
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 _DIALECT = {"quotechar", "escapechar", "doublequote", "quoting", "skipinitialspace"}
 _OURS = {"sep", "delimiter", "skiprows", "header", "names", "encoding", "encoding_errors", "chunksize"}
 _SPLITTING = {"sep", "delimiter", "delim_whitespace", "dialect", "lineterminator"}
-_SAMPLE, _BLOCKS_AHEAD = 1 << 16, 2
+_BLOCKS_AHEAD = 2
 
 
 class Csv(Format):
@@ -69,80 +68,25 @@ class Csv(Format):
             return
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
         path, lines = content.path, Lines(content, self.options)
-        sample = lines.take(_SAMPLE)
+        sample = lines.take(SAMPLE)
         while (header := self._headers.find(path, sample)) is None and (more := lines.take()):
             sample += more
         if header is None:
             return
-        if any(map(self._dialect_of(header).is_swallowing_name, header.names)):
+        dialect = self._dialect_of(header)
+        if any(map(dialect.is_swallowing_name, header.names)):
             raise refusal(path, header.end - "".join(header.names).count("\n"), STRAY_QUOTE)
         if header.end > 1:
             log.info("%s: its rows start after line %s", path, header.end)
         lines.put_back(sample)
         lines.skip_to(max(header.end, content.file.known_lines))
-        with read_ahead(self._blocks(path, header, lines), _BLOCKS_AHEAD) as blocks:
+        records = Records(lines, header, dialect, self._totals, self.shown)
+        with read_ahead(records.blocks(), _BLOCKS_AHEAD) as blocks:
             for block in self._totals.remove(path, blocks):
                 if block.numbers:
                     yield self._typed(path, header, block)
                 if block.bad_lines:
                     yield BadLines(block.bad_lines)
-
-    def _blocks(self, path: str, header: Header, lines: Lines) -> Iterator[Block]:
-        while text := lines.take_text():
-            if plain := self._by_arrow(header, text, lines.count + 1):
-                lines.count += len(plain.numbers)
-                yield plain
-            else:
-                yield self._by_python(path, header, lines.split(text), lines)
-
-    def _by_arrow(self, header: Header, text: str, first: int) -> Block | None:
-        dialect, names = self._dialect_of(header), [str(at) for at in range(len(header.names))]
-        try:
-            content = text.encode()
-            if not (dialect.suits_arrow and dialect.are_quotes_in_place(content)):
-                return None
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(content),
-                pyarrow.csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=header.separator, quote_char=dialect.quote),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-        except (pa.ArrowInvalid, UnicodeError):
-            return None
-        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-        # A line that is blank, or has only separators, or repeats the header, shows in its first cell.
-        firsts = pc.utf8_trim(columns[0], " \t\x1a\ufeff").fill_null("")
-        odd = table.filter(pc.is_in(firsts, pa.array(["", *header.names])))
-        records = zip(*(column.fill_null("").to_pylist() for column in odd.columns), strict=True)
-        if len(table) != count_lines(content) or any(_is_odd(record, header) for record in records):
-            return None
-        return Block(columns, range(first, first + len(table)))
-
-    def _by_python(self, path: str, header: Header, block: list[str], lines: Lines) -> Block:
-        rows: list[list[str]] = []
-        numbers: list[int] = []
-        bad: list[Row] = []
-        dialect, width = self._dialect_of(header), len(header.names)
-        for number, record, text in _records(path, dialect, width, block, lines):
-            if record is not None and _is_no_row(record, header):
-                continue
-            if record is not None and _is_odd(record, header):
-                raise refusal(path, number, "is the header again, in another order. Split the file there")
-            if record is not None and fits(record, width):
-                rows.append(record[:width])
-                numbers.append(number)
-                continue
-            if record and self._totals.skips(record):
-                continue
-            problem = f"has {len(record)} cell(s), where the header has {width}" if record else dialect.problem(text)
-            bad.append(bad_line(path, number, problem, self.shown(text)))
-        texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
-        return Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers, bad)
 
     def _dialect_of(self, header: Header) -> Dialect:
         spaced = {"skipinitialspace": True} if header.is_spaced and not self.table.is_format_1 else {}
@@ -178,7 +122,7 @@ class Csv(Format):
         with content.on_disk() as copy, warnings.catch_warnings(), suppress(pd.errors.EmptyDataError):
             if options.keys().isdisjoint(_SPLITTING) and not self.table.is_format_1:
                 with copy.open("rb") as stream:
-                    sample = Lines(replace(content, stream=stream), options).take(_SAMPLE)
+                    sample = Lines(replace(content, stream=stream), options).take(SAMPLE)
                 options["sep"] = self._headers.separator(sample)
             with copy.open("rb") as stream:
                 self._refuse_wrong_quotes(replace(content, stream=stream), options)
@@ -205,60 +149,9 @@ class Csv(Format):
         skipped = range(skipped) if isinstance(skipped, int) else skipped
         while block := lines.take():
             if any(dialect.quote in line for line in block):
-                for number, record, text in _records(content.path, dialect, None, block, lines):
+                for number, record, text in split_records(block, lines, dialect, None):
                     if record is None and number - 1 not in skipped and not (comment and comment in text):
                         raise refusal(content.path, number, dialect.problem(text))
-
-
-class _Feed:
-    """Yields a block's lines, and then further lines if its last cell goes on."""
-
-    def __init__(self, block: list[str], lines: Lines) -> None:
-        self._block, self._lines, self.at = block, lines, 0
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        if self.at == len(self._block):
-            self._block += self._lines.take(_SAMPLE)
-        if self.at == len(self._block):
-            raise StopIteration
-        self.at += 1
-        return self._block[self.at - 1]
-
-
-def _records(
-    path: str, dialect: Dialect, width: int | None, block: list[str], lines: Lines
-) -> Iterator[tuple[int, list[str] | None, str]]:
-    """Each record that starts in a block, with its line and its text. It is None where its quotes are wrong."""
-    first, end, feed = lines.count - len(block) + 1, len(block), _Feed(block, lines)
-    reader = csv.reader(feed, strict=True, **dialect.arguments)
-    while (start := feed.at) < end:
-        try:
-            record: list[str] | None = next(reader)
-        except csv.Error:  # it may have swallowed later lines, which get a reading of their own
-            feed.at = start + 1
-            record = dialect.cells_of(block[start]) if dialect.is_only_padded(block[start]) else None
-        if record and feed.at > start + 1 and dialect.has_swallowed_rows(block[start : feed.at], width or len(record)):
-            if fits(record, width or len(record)):
-                raise refusal(path, first + start, STRAY_QUOTE)
-            feed.at, record = start + 1, None
-        yield first + start, record, "".join(block[start : feed.at])
-    lines.put_back(block[feed.at :])
-
-
-def _is_odd(record: Sequence[str], header: Header) -> bool:
-    names = sorted(cell.strip(" \ufeff") for cell in record)
-    return _is_no_row(record, header) or (len(names) > 1 and names == sorted(header.names))
-
-
-def _is_no_row(record: Sequence[str], header: Header) -> bool:
-    """Whether a record is only separators, as a spreadsheet saves an empty line, or a repeated header."""
-    if not "".join(record).strip(" \t\x1a"):
-        return True
-    cells = [record[0].strip(" \ufeff"), *(cell.strip() for cell in record[1:])]
-    return len(cells) > 1 and cells == header.names
 
 
 def _as_string(column: Any) -> Any:

@@ -1,8 +1,9 @@
 """Reads text in blocks of lines."""
 
+import codecs
 import io
+import re
 from collections.abc import Mapping
-from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -12,62 +13,88 @@ from dlt_ops_provider.sources.files.unpacking import Content
 
 LONGEST = 64 << 20
 """The greatest length of a line, a cell or a JSON value, as each has to be in memory whole."""
-_BLOCK, _PART = 3 << 20, 1 << 18
+SAMPLE = 1 << 16
+"""Enough bytes to find a header in."""
+_BLOCK = 3 << 20
+_LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 
 
 class Lines:
     """Reads lines, each with its line ending. `options` may have `encoding` and `encoding_errors`."""
 
     def __init__(self, content: Content, options: Mapping[str, Any]) -> None:
-        self._path, self._text = content.path, decoded(_ShortLines(content), options)
-        self._ahead: list[str] = []
+        self.path, self._content = content.path, content
+        self._encoding = options.get("encoding", "utf-8")
+        self._errors = options.get("encoding_errors", "strict").replace("surrogateescape", "strict")
+        self._text = None if codecs.lookup(self._encoding).name == "utf-8" else decoded(content.stream, options)
+        self._ahead = b""
         self.count = 0
         """How many lines have been taken, which is also the number of the last one."""
 
-    def take(self, characters: int | None = None) -> list[str]:
-        """Read about `characters` worth of lines: at least one, unless the file has ended."""
-        lines, self._ahead = self._ahead, []
+    def take(self, size: int | None = None) -> list[str]:
+        """Read about `size` bytes' worth of lines: at least one, unless the file has ended."""
+        return self.split(self.take_bytes(size))
+
+    def take_bytes(self, size: int | None = None) -> bytes:
+        """The same lines in UTF-8, unchecked. The caller adds them to `count`, or has them `split`."""
+        size, content = size or _BLOCK, self._ahead
+        while not (found := _LINE_END.search(content, size - 1)) and len(content) - size <= LONGEST:
+            if not (more := self._read(abs(size - len(content)))):  # what is missing, or as much again of a long line
+                break
+            content += more
+        end = found.end() if found else len(content)
+        if end - size > LONGEST:
+            raise self._content.refusal(f"has a line of over {LONGEST >> 20} MB, which is the limit")
+        self._ahead = content[end:]
+        return content[:end]
+
+    def split(self, content: bytes) -> list[str]:
+        encoded = content.splitlines(keepends=True)
         try:
-            if not (lines and characters):
-                lines += self._text.readlines(characters or _BLOCK)
-            "".join(filterfalse(str.isascii, lines)).encode()
-        except UnicodeError:
-            odd = (at for at, line in enumerate(lines) if line.encode(errors="replace").decode() != line)
-            raise undecodable(self._path, self.count + next(odd, len(lines)) + 1, self._text.encoding) from None
+            lines = [line.decode("utf-8", self._errors) for line in encoded]
+        except UnicodeDecodeError as error:
+            raise undecodable(self.path, self.count + encoded.index(error.object) + 1, self._encoding) from None
         if lines and not self.count:
             lines[0] = lines[0].removeprefix("\ufeff")
             if "\0" in lines[0][:2]:
-                raise undecodable(self._path, 1, self._text.encoding)
+                raise undecodable(self.path, 1, self._encoding)
         self.count += len(lines)
         return lines
 
-    def take_text(self) -> str:
-        """A block of lines as one text, which is much quicker. The caller adds them to `count`, or has them `split`."""
-        ahead, self._ahead = self._ahead, []
-        try:
-            return "".join([*ahead, self._text.read(_BLOCK), self._text.readline()])
-        except UnicodeError:
-            raise undecodable(self._path, self.count + len(ahead) + 1, self._text.encoding) from None
-
-    def split(self, text: str) -> list[str]:
-        self._ahead = io.StringIO(text, newline="").readlines()
-        return self.take(_BLOCK)
-
     def put_back(self, lines: list[str]) -> None:
-        self._ahead, self.count = lines + self._ahead, self.count - len(lines)
+        self.put_back_bytes("".join(lines).encode())
+        self.count -= len(lines)
+
+    def put_back_bytes(self, content: bytes) -> None:
+        self._ahead = content + self._ahead
 
     def skip_to(self, count: int) -> None:
-        while self.count < count and (lines := self.take(_BLOCK)):
+        while self.count < count and (lines := self.take(SAMPLE)):
             self.put_back(lines[len(lines) - max(0, self.count - count) :])
 
+    def _read(self, size: int) -> bytes:
+        """Read on to the end of a line, so that as a rule nothing is left over."""
+        if self._text is None:
+            return self._content.stream.read(size) + self._content.stream.readline(SAMPLE)
+        try:
+            return (self._text.read(size) + self._text.readline(SAMPLE)).encode(errors="surrogatepass")
+        except UnicodeError:
+            raise undecodable(self.path, self.count + 1, self._encoding) from None
 
-def count_lines(content: bytes) -> int:
-    """Count lines the way that `Lines` splits them."""
+
+def line_starts(content: bytes) -> Any:
+    """The position at which each line starts, the way that `Lines` splits them."""
     codes = np.frombuffer(content, np.uint8)
     are_ends = codes == ord("\n")
     if b"\r" in content:
-        are_ends[:-1] |= (codes[:-1] == ord("\r")) & ~are_ends[1:]
-    return int(np.count_nonzero(are_ends[:-1])) + 1
+        returns = np.flatnonzero(codes[:-1] == ord("\r"))
+        are_ends[returns] = ~are_ends[returns + 1]
+    return np.append(0, np.flatnonzero(are_ends[:-1]) + 1)
+
+
+def are_among(codes: Any, characters: str) -> Any:
+    """For each byte of an array, whether it is one of some ASCII characters."""
+    return np.logical_or.reduce([codes == ord(each) for each in characters])
 
 
 def decoded(stream: Any, options: Mapping[str, Any]) -> io.TextIOWrapper:
@@ -87,19 +114,3 @@ def undecodable(path: str, line: int, encoding: str) -> SourceError:
 
 def refusal(path: str, line: int, problem: str) -> SourceError:
     return SourceError(f"cannot read {path}: line {line:,} {problem}")
-
-
-class _ShortLines(io.BufferedIOBase):
-    def __init__(self, content: Content) -> None:
-        self._content, self._length = content, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read1(self, size: int = -1) -> bytes:
-        """The text wrapper asks for 8 kB at a time, and takes any length."""
-        part = self._content.stream.read1(max(size, _PART))
-        self._length = 0 if b"\n" in part or b"\r" in part else self._length + len(part)
-        if self._length > LONGEST:
-            raise self._content.refusal(f"has a line of over {LONGEST >> 20} MB, which is the limit")
-        return part

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
 
+from dlt_ops_provider.sources.files.formats.lines import are_among
 from dlt_ops_provider.sources.files.formats.names import shape_of
 
 STRAY_QUOTE = (
@@ -27,7 +27,8 @@ class Dialect:
     @property
     def suits_arrow(self) -> bool:
         others = {key: value for key, value in self.arguments.items() if key not in ("delimiter", "quotechar")}
-        return others in ({}, {"quoting": csv.QUOTE_MINIMAL}) and (self.separator + self.quote).isascii()
+        is_plain = others in ({}, {"quoting": csv.QUOTE_MINIMAL}, {"quoting": csv.QUOTE_NONE})
+        return is_plain and (self.separator + self.quote).isascii()
 
     def cells_of(self, line: str) -> list[str]:
         return next(csv.reader([line], **self.arguments))
@@ -36,13 +37,21 @@ class Dialect:
         """Whether a line ends outside quotes."""
         return not "".join(self.cells_of(line.rstrip("\r\n") + "\n")[-1:]).endswith("\n")
 
-    def are_quotes_in_place(self, content: bytes) -> bool:
-        """Whether each quoted cell ends at its closing quote. Arrow would drop the quotes of `"the "blue" one"`."""
-        if self.quote.encode() not in content:
-            return True
-        quote, ends = rf"\x{ord(self.quote):02x}", rf"\x{ord(self.separator):02x}\r\n"
-        cell = f"(?:{quote}(?:[^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
-        return bool(pc.match_substring_regex(pa.scalar(content), f"^{cell}(?:[{ends}]{cell})*$").as_py())
+    def find_quotes(self, content: bytes) -> Any:
+        """The positions of the quotes that open and close cells, by turns. A doubled quote closes and opens again.
+
+        None if one is out of place, as in `"the "blue" one"`, whose quotes Arrow would drop.
+        """
+        if self.arguments.get("quoting") == csv.QUOTE_NONE or self.quote.encode() not in content:
+            return np.empty(0, np.intp)
+        codes, ends = np.frombuffer(content, np.uint8), f"{self.separator}\r\n"
+        quotes = np.flatnonzero(codes == ord(self.quote))
+        before, after = codes.take(quotes[::2] - 1, mode="clip"), codes.take(quotes[1::2] + 1, mode="clip")
+        if are_among(before, ends + self.quote).all() and are_among(after, ends + self.quote).all():
+            return quotes
+        if quotes[0] > 0 and not are_among(codes[quotes - 1], ends).any():
+            return np.empty(0, np.intp)  # none opens a cell, so each is a plain character, as in `24" screen`
+        return None
 
     def is_only_padded(self, line: str) -> bool:
         """Whether all that is wrong with a line is spaces after a closing quote."""
