@@ -52,6 +52,8 @@ class Cells:
 
     def typed(self, name: str, cells: Any) -> Any:
         """Convert a column of text cells. Returns an Arrow column, or a list if the values are of mixed types."""
+        if isinstance(cells, pa.ChunkedArray):
+            cells = cells.combine_chunks()  # one column at a time, which then is in the processor's cache
         cells = self.without_nulls(name, cells)
         if cells.null_count == len(cells):
             return pa.nulls(len(cells))

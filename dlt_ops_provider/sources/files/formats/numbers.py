@@ -41,7 +41,6 @@ def parse_cell(cell: str, kind: str, *, takes_codes: bool = True) -> object:
 
 def parse_column(cells: Any, kind: str) -> Any:
     """Parse a column with Arrow. None if that is not exact: Arrow alone would accept `007`, `0x1F` and `1e-400`."""
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     codes, starts, lengths = _as_bytes(cells)
     if not len(codes):
         return None

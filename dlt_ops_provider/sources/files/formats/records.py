@@ -50,7 +50,7 @@ class Records:
             parts.append(self._by_arrow(part) or self._by_python(self._lines.split(part)))
         columns = zip(*(part.columns for part in parts if part.numbers), strict=True)
         return Block(
-            [pa.concat_arrays(column) for column in columns],
+            [pa.chunked_array(piece for part in column for piece in part.chunks) for column in columns],
             [number for part in parts for number in part.numbers],
             [line for part in parts for line in part.bad_lines],
         )
@@ -110,7 +110,7 @@ class Records:
             )
         except pa.ArrowInvalid:
             return None
-        return [column.chunk(0) for column in table.combine_chunks().columns]
+        return list(table.columns)
 
     def _has_swallowed_rows(self, content: bytes, starts: Any, are_in_cell: Any) -> bool:
         """Only a record that has a later line with the separators of a row has to be looked at."""
@@ -158,7 +158,7 @@ class Records:
             elif not self._totals.skips(record):
                 problem = f"has {len(record)} cell(s), where the header has {width}"
                 bad.append(bad_line(path, number, problem, self._shown(text)))
-        texts = (pa.array(column, pa.string()) for column in zip(*rows, strict=True))
+        texts = (pa.chunked_array([column], pa.string()) for column in zip(*rows, strict=True))
         return Block([pc.if_else(pc.equal(column, ""), None, column) for column in texts], numbers, bad)
 
     def _is_blank_or_header(self, record: Sequence[str], number: int) -> bool:
