@@ -324,6 +324,13 @@ def test_codes_in_a_later_file_name_their_setting_and_an_ending_matches_in_any_c
     assert shop.column("zip", "shop") == ["01234", "99501", "99502"]
 
 
+def test_an_unclosed_quote_does_not_shorten_the_rows_that_type_a_column(shop):
+    rows = "".join(f"{n},99501,a\n" for n in range(3, 20_000))
+    reads(shop, {"a.csv": f'id,zip,note\n1,99501,a\n2,99501,"a\n{rows}0,01234,a\n'}, config=HOLD)
+    assert shop.query("select count(*), min(zip) from shop") == [(19_999, "01234")]
+    assert [row["_dlt_line"] for row, _ in shop.rejected()] == [3]
+
+
 def test_arguments_that_only_pandas_knows_keep_working(shop):
     arguments = (
         'usecols = ["id", "day", "zip"]\nparse_dates = ["day"]\ndayfirst = true\ncomment = "#"\nna_values = ["-"]'

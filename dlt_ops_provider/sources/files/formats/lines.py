@@ -27,7 +27,7 @@ class Lines:
         self._encoding = options.get("encoding", "utf-8")
         self._errors = options.get("encoding_errors", "strict").replace("surrogateescape", "strict")
         self._text = None if codecs.lookup(self._encoding).name == "utf-8" else decoded(content.stream, options)
-        self._ahead = b""
+        self._ahead: bytes | memoryview = b""
         self.count = 0
         """How many lines have been taken, which is also the number of the last one."""
 
@@ -41,12 +41,12 @@ class Lines:
         while not (found := _LINE_END.search(content, size - 1)) and len(content) - size <= LONGEST:
             if not (more := self._read(abs(size - len(content)))):  # what is missing, or as much again of a long line
                 break
-            content += more
+            content = bytes(content) + more
         end = found.end() if found else len(content)
         if end - size > LONGEST:
             raise self._content.refusal(f"has a line of over {LONGEST >> 20} MB, which is the limit")
-        self._ahead = content[end:]
-        return content[:end]
+        self._ahead = memoryview(content)[end:]
+        return bytes(content[:end])
 
     def split(self, content: bytes) -> list[str]:
         encoded = content.splitlines(keepends=True)
@@ -66,7 +66,8 @@ class Lines:
         self.count -= len(lines)
 
     def put_back_bytes(self, content: bytes) -> None:
-        self._ahead = content + self._ahead
+        if content:
+            self._ahead = content + self._ahead
 
     def skip_to(self, count: int) -> None:
         while self.count < count and (lines := self.take(SAMPLE)):

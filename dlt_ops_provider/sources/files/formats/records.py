@@ -46,7 +46,7 @@ class Records:
         self._lines.put_back_bytes(content)
         size = min(_PART, len(content))
         parts: list[Block] = []
-        while len(parts) < len(content) // size and (part := self._lines.take_bytes(size)):
+        while len(parts) <= len(content) // size and (part := self._lines.take_bytes(size)):
             parts.append(self._by_arrow(part) or self._by_python(self._lines.split(part)))
         columns = zip(*(part.columns for part in parts if part.numbers), strict=True)
         return Block(
@@ -73,9 +73,10 @@ class Records:
         return self._without_blanks(columns, range(first, self._lines.count + 1))
 
     def _before_open_cell(self, content: bytes, last_start: int) -> Block | None:
-        """The last record goes on below these lines, so it is left for the next block."""
-        block = self._by_arrow(content[:last_start]) if last_start else None
-        if block:
+        """Leave a record that goes on for the next block. If it is long, its quote is more likely a stray one."""
+        if not last_start or len(content) - last_start > SAMPLE:
+            return None
+        if block := self._by_arrow(content[:last_start]):
             self._lines.put_back_bytes(content[last_start:])
         return block
 
