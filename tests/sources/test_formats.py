@@ -377,6 +377,13 @@ def test_json_lines(shop, blocks, request):
     assert shop.checks()["required_columns"] == ("warn", 2)
 
 
+def test_bad_json_lines_do_not_make_up_for_each_other(shop, monkeypatch):
+    monkeypatch.setattr("dlt_ops_provider.sources.files.formats.json_lines._WORTH_ARROW", 1)
+    reads(shop, {"a.jsonl": '{"id": 1}\n{"id": 2\n}\n{"id": 3}{"id": 4}\n'}, config=HOLD, kind="jsonl")
+    assert shop.column(table="shop") == [1]
+    assert sorted(row["_dlt_line"] for row, _ in shop.rejected()) == [2, 3, 4]
+
+
 def test_a_json_document_is_not_taken_for_bad_lines(shop):
     with pytest.raises(SourceError, match=r'one JSON document.*filesystem:read_json"'):
         reads(shop, {"a.json": json.dumps([{"id": 1}], indent=1)}, config=HOLD, kind="jsonl")

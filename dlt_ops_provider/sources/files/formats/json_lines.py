@@ -73,8 +73,9 @@ class JsonLines(Format):
             self._is_flat = not any(map(pa.types.is_nested, table.schema.types))
             names = dict.fromkeys([*sample.column_names, *table.column_names])
             if len(table) == len(block) and names and all(self._is_exact(name, table[name]) for name in names):
-                # Arrow takes a line of `null` for a row.
-                return JsonBatch({name: table[name] for name in names}, block) if min(block).startswith("{") else None
+                # Arrow takes a line of `null` for a row, and reads an object on into the next line.
+                are_objects = min(block).startswith("{") and max(block).startswith("{")
+                return JsonBatch({name: table[name] for name in names}, block) if are_objects else None
         return None
 
     def _is_exact(self, name: str, column: Any) -> bool:
