@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from dlt.common.storages import FilesystemConfiguration
+
 _TEMPORARY = re.compile(
     r"(^|/)(\.[^/.]|~\$|(_temporary|__MACOSX)/|_(SUCCESS|metadata|common_metadata|(started|committed)_\w+)$)"
     r"|\.(part|partial|filepart|crdownload|tmp|_COPYING_)$"
 )
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zip)$")
-_ENDING = re.compile(r"(\.[A-Za-z0-9]+)+$")
+_ENDING = re.compile(r"(\.[A-Za-z0-9]+)+\*?$")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -41,9 +43,10 @@ def partition_of(path: str) -> dict[str, str | None]:
     return {unquote(each[1]): None if each[2] in ("", _NULL) else unquote(each[2]) for each in found if each}
 
 
-def folder_of(item: Any, project_root: Path) -> str:
-    """The folder that dlt has listed `item` in, named without any secret and alike in every checkout of the project."""
-    url = urlsplit(item["file_url"])
-    place = item.local_file_path if url.scheme == "file" else f"{url.scheme}://{url.hostname}{url.path}"
-    folder: str = place.removesuffix(item["relative_path"]).rstrip("/")
-    return relpath(folder, project_root) if Path(folder).is_relative_to(project_root) else folder
+def folder_of(bucket_url: str, project_root: Path) -> str:
+    """A folder's name without any secret, and alike in every checkout of the project."""
+    url = urlsplit(bucket_url)
+    if url.scheme != "file":
+        return f"{url.scheme}://{url.hostname}{url.path}".rstrip("/")
+    folder = Path(FilesystemConfiguration.make_local_path(bucket_url))
+    return relpath(folder, project_root) if folder.is_relative_to(project_root) else str(folder)

@@ -206,7 +206,9 @@ class FolderReader(Reader):
             return
         refuse_protected_folders(self.config, [each["relative_path"] for each in items])
         self._has_listed = True
-        folder = folder_of(items[0], self.project.root)
+        # dlt notes what it has listed. A file's own URL would mislead: it follows a link, and may have a `#`.
+        [listed_from] = parent_chain(dlt.current.resource())[-1].inputs
+        folder = folder_of(listed_from["location"], self.project.root)
         self._format.table.other_files, self._key = items, self._mode().key
         unread = list(self._memory.unread(items, folder))
         self._compare_with_earlier(unread)
