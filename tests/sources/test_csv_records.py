@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -33,7 +34,7 @@ def files(draw):
     return width, "".join(draw(st.lists(line, max_size=12))) + draw(st.one_of(st.just(""), row))
 
 
-def read(text, width, *, by_arrow, block=1 << 20, piece=1 << 20, part=1 << 20, encoding="utf-8", **dialect):
+def read(text, width, *, by_arrow, block=1 << 20, piece=1 << 20, part=1 << 20, known=0, encoding="utf-8", **dialect):
     """The rows and the bad lines, each with its number, or else the refusal."""
     stream = io.BufferedReader(io.BytesIO(text if isinstance(text, bytes) else text.encode(encoding)))
     source = lines.Lines(Content(SimpleNamespace(), "a.csv", stream), {"encoding": encoding})
@@ -46,9 +47,9 @@ def read(text, width, *, by_arrow, block=1 << 20, piece=1 << 20, part=1 << 20, e
         if by_arrow is not None:
             patch.setattr(records.Records, "_by_python" if by_arrow else "_by_arrow", lambda *_: None)
         try:
-            for each in records.Records(
-                source, header, Dialect({"delimiter": ",", **dialect}), Totals({}, Table()), str
-            ).blocks():
+            splitter = records.Records(source, header, Dialect({"delimiter": ",", **dialect}), Totals({}, Table()), str)
+            splitter.skip_to(known)
+            for each in splitter.blocks():
                 rows += zip(each.numbers, *(column.to_pylist() for column in each.columns), strict=True)
                 bad += each.bad_lines
         except SourceError as error:
@@ -65,6 +66,18 @@ def test_arrow_gives_the_rows_and_bad_lines_of_python_wherever_blocks_end(file, 
     width, text = file
     found = read(text, width, by_arrow=None, block=block, piece=piece, part=part, **options)
     assert found == read(text, width, by_arrow=False, **options)
+
+
+@settings(max_examples=200)
+@given(files(), st.integers(0, 12), SIZES)
+def test_reading_on_from_any_line_gives_the_rows_that_end_below_it(file, known, part):
+    width, text = file
+    whole, rest = read(text, width, by_arrow=None), read(text, width, by_arrow=None, part=part, known=known)
+    if isinstance(whole, str) or isinstance(rest, str):
+        return
+    assert rest[0] == [
+        row for row in whole[0] if row[0] + len(re.findall(r"\r\n?|\n", ",".join(filter(None, row[1:])))) > known
+    ]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])

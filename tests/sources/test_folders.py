@@ -12,6 +12,7 @@ from dlt_ops_provider.errors import DestinationError, SourceError
 from dlt_ops_provider.testing.faults import dying_before_commit
 from dlt_ops_provider.testing.projects import Workshop
 from dlt_ops_provider.testing.warehouses import DuckDB
+from tests.harness.lake import Lake
 from tests.sources.test_formats import HOLD, reads
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,45 @@ def test_a_file_that_grows_adds_only_its_new_rows(shop, config):
     os.utime(shop.root / "inbox/a.csv", (0, 0))
     assert (shop.run().extracted, shop.column(table="shop")) == (0, [1, 2, 34])
     assert shop.column("path", "_dlt_ops_files") == ["a.csv"]
+
+
+@pytest.mark.parametrize("config", ["", 'resources.shop.primary_key = "name"'])
+def test_a_file_that_is_read_in_the_middle_of_a_cell_gives_that_row_once_it_is_whole(shop, config):
+    text = 'name,note\nAnn,"a\nb"\nBo,"Dear Sir\nthanks, Bo\nand\nbye"\nCy,c\n'
+    for end in (text.index("thanks"), text.index("bye"), len(text)):
+        reads(shop, {"a.csv": text[:end]}, config=f"{config}\n{HOLD}")
+    notes = {"Ann": "a\nb", "Bo": "Dear Sir\nthanks, Bo\nand\nbye", "Cy": "c"}
+    assert shop.query("select name, note from shop order by name") == list(notes.items())
+
+
+def test_lines_that_have_loaded_as_rows_do_not_become_a_cell_unseen(shop):
+    text = 'name,note\nAnn,a\nBo,"b\nthanks,Bo\nbye"\n'
+    reads(shop, {"a.csv": text[: text.index("bye")]}, "quoting = 0", HOLD)
+    with pytest.raises(SourceError, match=r"line 3 opens a cell that was still being written.*full refresh"):
+        reads(shop, {"a.csv": text}, "quoting = 0", HOLD)
+
+
+def test_a_link_in_the_folder_leaves_the_other_files_their_rows(shop):
+    reads(shop, {"z.csv": "id\n1\n3\n"})
+    (shop.root / "inbox/a.csv").symlink_to(shop.write("elsewhere/a.csv", "id\n9\n"))
+    reads(shop, {"z.csv": "id\n2\n3\n"})
+    rows = shop.query("select id, _dlt_file from shop order by id")
+    assert rows == [(2, "inbox/z.csv"), (3, "inbox/z.csv"), (9, "inbox/a.csv")]
+
+
+@pytest.mark.services
+def test_a_key_with_the_marks_of_a_url_leaves_the_other_files_their_rows(shop, tmp_path, s3_endpoint):
+    bucket = Lake("parquet", tmp_path, s3_endpoint)
+    shop.uses("dlt.sources.filesystem:read_csv", f'bucket_url = "{bucket.url}"')
+    credentials = bucket.secrets.replace("destination.filesystem", "sources.shop")
+    shop.write(".dlt/secrets.toml", f"{shop.warehouse.secrets}\n{credentials}")
+    for files in ({"z.csv": b"id\n1\n3\n"}, {"a #1?.csv": b"id\n9\n", "z.csv": b"id\n2\n3\n4\n"}):
+        for name, content in files.items():
+            with bucket.filesystem.open_output_stream(f"{bucket.base}/{name}") as stream:
+                stream.write(content)
+        shop.run()
+    assert shop.column(table="shop") == [2, 3, 4, 9]
+    assert set(shop.column("_dlt_file", "shop")) == {f"{bucket.url}/z.csv", f"{bucket.url}/a #1?.csv"}
 
 
 def test_a_rewritten_file_whose_load_dies_keeps_its_old_rows_alone(shop):

@@ -246,6 +246,35 @@ def test_quotes_are_checked_where_pandas_splits_the_lines(shop):
     assert shop.column("note", "shop") == ['a "b" c']
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "refusal"),
+    [("2,1,000,8.5", "has 4 cell.*header has 3"), ("2,8.5", "has 2 cell"), ("id,n,amount", "is the header again")],
+)
+def test_pandas_gets_no_line_that_it_would_cut_or_pad(shop, line, refusal):
+    arguments = 'usecols = ["id", "amount"]\nskiprows = 1\ncomment = "#"'
+    start = '"Made in\n2026"\nid,n,amount\n# a, b\n\n1,"a #1",2.5 # net, in euros\n'
+    with pytest.raises(SourceError, match=f"line 7 {refusal}.*mend the file"):
+        reads(shop, {"a.csv": f"{start}{line}\n"}, f'sep = ","\n{arguments}', HOLD)
+    reads(shop, {"a.csv": f"{start}2,1,8.5,\n"}, f'sep = ","\n{arguments}', HOLD)
+    assert shop.query("select id, amount from shop order by id") == [(1, 2.5), (2, 8.5)]
+
+
+def test_the_later_lines_of_a_bad_cell_are_held_with_it(shop):
+    cell = '"Said "hi" today\nsecret, do not tell\nend"'
+    reads(shop, {"a.csv": f'name,note\nAnn,a\nBo,{cell}\nCy,"c\nDi,d\n'}, config=HOLD)
+    assert shop.column("name", "shop") == ["Ann", "Di"]
+    assert sorted(row["_dlt_text"] for row, _ in shop.rejected()) == [f"Bo,{cell}", 'Cy,"c']
+
+
+def test_among_decimal_commas_a_point_is_not_taken_for_one(shop):
+    reads(shop, {"a": "id;amount\n1;19,5\n"}, 'decimal = ","', HOLD)
+    with pytest.raises(SourceError, match=r'b: line 3 has a number with a point.*thousands = "\."'):
+        reads(shop, {"b": "id;amount\n2;3,5\n3;1.250\n"}, 'decimal = ","', HOLD)
+    reads(shop, {}, 'decimal = ","\nthousands = "."', HOLD)
+    assert shop.column("amount", "shop") == [3.5, 19.5, 1250]
+
+
 def test_a_file_of_one_column_keeps_cells_with_a_separator(shop):
     reads(shop, {"a.csv": "colour\nred\nblue;green\nblack;white\na|b\n"})
     assert shop.column("colour", "shop") == ["a|b", "black;white", "blue;green", "red"]

@@ -68,6 +68,8 @@ class Cells:
         values = self._as_numbers(cells, kind, takes_codes=is_stated)
         if isinstance(values, list):
             self._refuse_commas(name, cells)
+            if self._options.get("decimal", ".") != ".":
+                _refuse_points(name, values)
             if not (is_stated or self._table.loaded(name)):
                 _refuse_codes(name, values, "int" if kind == "bigint" else "float")
         return self._noted(name, values)
@@ -175,6 +177,17 @@ def _refuse_grouping(name: str, cells: Any) -> None:
             f'dtype = {{ "{name}" = "string" }} if it is text',
             position,
         )
+
+
+def _refuse_points(name: str, values: list[Any]) -> None:
+    """Among numbers with a decimal comma, `1.250` has stayed text, which its column would take for 1.25."""
+    for position, value in enumerate(values):
+        if isinstance(value, str) and "." in value and not isinstance(parse_cell(value, "double"), str):
+            raise CellError(
+                f"has a number with a point in column {name!r}, where decimal names another mark. If the point "
+                'separates thousands, set thousands = "."; otherwise mend the file',
+                position,
+            )
 
 
 def _refuse_codes(name: str, values: list[Any], dtype: str) -> None:

@@ -17,11 +17,12 @@ from dlt_ops_provider.process.ahead import read_ahead
 from dlt_ops_provider.rows.pipe.read import BadLines, ColumnBatch
 from dlt_ops_provider.sources.files.formats import cells
 from dlt_ops_provider.sources.files.formats.cells import CellError, Cells
+from dlt_ops_provider.sources.files.formats.for_pandas import refuse_bad_lines
 from dlt_ops_provider.sources.files.formats.format import Block, Format, Table
 from dlt_ops_provider.sources.files.formats.header import Header, HeaderFinder, field_names
 from dlt_ops_provider.sources.files.formats.lines import LONGEST, SAMPLE, Lines, refusal
 from dlt_ops_provider.sources.files.formats.quotes import STRAY_QUOTE, Dialect
-from dlt_ops_provider.sources.files.formats.records import Records, split_records
+from dlt_ops_provider.sources.files.formats.records import Records
 from dlt_ops_provider.sources.files.formats.totals import Totals
 from dlt_ops_provider.sources.files.kinds import Kind
 from dlt_ops_provider.sources.files.unpacking import Content
@@ -63,10 +64,10 @@ class Csv(Format):
         return known
 
     def parse(self, content: Content) -> Iterator[Batch]:
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
         if not self.resumes:
             yield from self._by_pandas(content)
             return
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
         path, lines = content.path, Lines(content, self.options)
         sample = lines.take(SAMPLE)
         while (header := self._headers.find(path, sample)) is None and (more := lines.take()):
@@ -79,8 +80,9 @@ class Csv(Format):
         if header.end > 1:
             log.info("%s: its rows start after line %s", path, header.end)
         lines.put_back(sample)
-        lines.skip_to(max(header.end, content.file.known_lines))
+        lines.skip_to(header.end)
         records = Records(lines, header, dialect, self._totals, self.shown)
+        records.skip_to(content.file.known_lines)
         with read_ahead(records.blocks(), _BLOCKS_AHEAD) as blocks:
             for block in self._totals.remove(path, blocks):
                 if block.numbers:
@@ -124,8 +126,9 @@ class Csv(Format):
                 with copy.open("rb") as stream:
                     sample = Lines(replace(content, stream=stream), options).take(SAMPLE)
                 options["sep"] = self._headers.separator(sample)
+            dialect = Dialect({"delimiter": options.get("sep") or options.get("delimiter") or ",", **self._dialect})
             with copy.open("rb") as stream:
-                self._refuse_wrong_quotes(replace(content, stream=stream), options)
+                refuse_bad_lines(Lines(replace(content, stream=stream), options), dialect, self._totals, options)
             warnings.filterwarnings("error", "Length of header or names does not match")
             names: list[str] = []
 
@@ -138,20 +141,6 @@ class Csv(Format):
 
             for block in self._totals.remove(content.path, blocks()):
                 yield self._batch(content.path, dict(zip(names, block.columns, strict=True)), block.numbers)
-
-    def _refuse_wrong_quotes(self, content: Content, options: dict[str, Any]) -> None:
-        """Refuse a file with wrong quotes before pandas reads it, as pandas would guess what they mean."""
-        lines = Lines(content, options)
-        dialect = Dialect({"delimiter": options.get("sep") or options.get("delimiter") or ",", **self._dialect})
-        if len(dialect.separator) > 1 or "lineterminator" in options:
-            return
-        skipped, comment = options.get("skiprows") or 0, options.get("comment")
-        skipped = range(skipped) if isinstance(skipped, int) else skipped
-        while block := lines.take():
-            if any(dialect.quote in line for line in block):
-                for number, record, text in split_records(block, lines, dialect, None):
-                    if record is None and number - 1 not in skipped and not (comment and comment in text):
-                        raise refusal(content.path, number, dialect.problem(text))
 
 
 def _as_string(column: Any) -> Any:

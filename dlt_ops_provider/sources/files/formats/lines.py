@@ -105,12 +105,10 @@ def decoded(stream: Any, options: Mapping[str, Any]) -> io.TextIOWrapper:
 
 
 def undecodable(path: str, line: int, encoding: str) -> SourceError:
-    return refusal(
-        path,
-        line,
-        f'is not {encoding} text. Name its encoding, as in encoding = "cp1252" for what Excel saves on '
-        'Windows, or encoding = "utf-16"',
-    )
+    advice = 'Name its encoding, as in encoding = "cp1252" for what Excel saves on Windows, or encoding = "utf-16"'
+    if encoding != "utf-8":
+        advice = 'Correct encoding, or set encoding_errors = "replace" for a CSV file with a few damaged characters'
+    return refusal(path, line, f"is not {encoding} text. {advice}")
 
 
 def refusal(path: str, line: int, problem: str) -> SourceError:

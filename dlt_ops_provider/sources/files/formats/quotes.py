@@ -69,12 +69,18 @@ class Dialect:
         others = (line.replace(self.quote, "").split(self.separator) for line in lines[1:])
         return len(first) == width and any(_are_alike(first, each) for each in others)
 
+    def is_like_a_row(self, line: str, width: int) -> bool:
+        """Whether a line may be a row by itself, and not prose, in which a space follows a comma."""
+        cells = self.cells_of(line)
+        return len(cells) == width and not any(cell.startswith(" ") for cell in cells)
+
     def is_swallowing_name(self, name: str) -> bool:
         """Like `has_swallowed_rows`, for a cell of the header."""
         return "quoting" not in self.arguments and any(self.separator in line for line in name.splitlines()[1:])
 
-    def problem(self, line: str) -> str:
-        """Describe what is wrong with a line that `csv` refuses."""
+    def problem(self, record: str) -> str:
+        """Describe what is wrong with the first line of a record that `csv` refuses."""
+        line = re.split(r"[\r\n]", record, maxsplit=1)[0]
         if "escapechar" not in self.arguments and f"\\{self.quote}" in line:
             return "has a quote after a backslash; if that escapes it, set escapechar = '\\'"
         if self.is_closed(line):

@@ -24,6 +24,11 @@ from dlt_ops_provider.sources.files.formats.totals import Totals
 _PADDING = ' \t\r\n\xa0\x1a\ufeff"'
 """What may stand around a name where files were joined. Behind a byte order mark, a quote stays in its cell."""
 _FOR_A_CORE, _PART = 1 << 19, 1 << 17
+_MOST_LINES_OF_A_BAD_RECORD = 100
+_CLOSED_SINCE = (
+    "opens a cell that was still being written in an earlier run, which took its later lines for rows. "
+    "A full refresh removes those"
+)
 
 
 class Records:
@@ -36,6 +41,24 @@ class Records:
         self._width = len(header.names)
         self._names = [name.strip(_PADDING) for name in header.names]
         self._blank_or_name = {"", *self._names}
+
+    def skip_to(self, count: int) -> None:
+        """Leave out the lines that an earlier run has read, except for a record that was still being written."""
+        lines = self._lines
+        while lines.count < count and (content := lines.take_bytes(_PART)):
+            quotes = self._dialect.find_quotes(content) if self._dialect.suits_arrow else None
+            first, last = lines.count + 1, lines.count + len(line_starts(content))
+            if last <= count and quotes is not None and len(quotes) % 2 == 0:
+                lines.count = last
+                continue
+            block = lines.split(content)
+            for number, _, text in split_records(block, lines, self._dialect, self._width):
+                if number + len(text.encode().splitlines()) - 1 > count:
+                    known = block[number - first + 1 : count - first + 1]
+                    if any(self._dialect.is_like_a_row(line, self._width) for line in known):
+                        raise refusal(lines.path, number, _CLOSED_SINCE)
+                    lines.put_back(block[number - first :])
+                    return
 
     def blocks(self) -> Iterator[Block]:
         while content := self._lines.take_bytes():
@@ -188,12 +211,25 @@ def split_records(
         except csv.Error:  # it may have swallowed later lines, which get a reading of their own
             feed.at = start + 1
             record = dialect.cells_of(block[start]) if dialect.is_only_padded(block[start]) else None
+            if record is None and width:
+                feed.at = start + 1 + _count_rest_of_cell(block[start], feed, dialect, width)
         if record and feed.at > start + 1 and dialect.has_swallowed_rows(block[start : feed.at], width or len(record)):
             if fits(record, width or len(record)):
                 raise refusal(lines.path, first + start, STRAY_QUOTE)
             feed.at, record = start + 1, None
         yield first + start, record, "".join(block[start : feed.at])
     lines.put_back(block[feed.at :])
+
+
+def _count_rest_of_cell(bad: str, later: Iterator[str], dialect: Dialect, width: int) -> int:
+    """How many lines belong to a bad line that leaves a quote open. None does, if one of them may be a row."""
+    is_open, count = bad.count(dialect.quote) % 2, 0
+    while is_open and (line := next(later, None)):
+        count += 1
+        if count == _MOST_LINES_OF_A_BAD_RECORD or dialect.is_like_a_row(line, width):
+            return 0
+        is_open = line.count(dialect.quote) % 2 == 0
+    return count
 
 
 class _Feed:
