@@ -260,6 +260,17 @@ def test_pandas_gets_no_line_that_it_would_cut_or_pad(shop, line, refusal):
     assert shop.query("select id, amount from shop order by id") == [(1, 2.5), (2, 8.5)]
 
 
+@pytest.mark.slow
+def test_only_the_long_lines_that_pandas_is_told_to_drop_are_let_through(shop):
+    for arguments in ("index_col = false", 'on_bad_lines = "error"', 'on_bad_lines = "skip"'):
+        with pytest.raises(SourceError, match="line 3 has 1 cell"):
+            reads(shop, {"a.csv": "id,n\n1,2\n3\n"}, arguments)
+    with pytest.raises(SourceError, match="line 3 has 3 cell"):
+        reads(shop, {"a.csv": "id,n\n1,2\n3,4,5\n"}, 'on_bad_lines = "skip"\nusecols = ["id", "n"]')
+    reads(shop, {}, 'on_bad_lines = "skip"')
+    assert shop.query("select id, n from shop") == [(1, 2)]
+
+
 def test_the_later_lines_of_a_bad_cell_are_held_with_it(shop):
     cell = '"Said "hi" today\nsecret, do not tell\nend"'
     reads(shop, {"a.csv": f'name,note\nAnn,a\nBo,{cell}\nCy,"c\nDi,d\n'}, config=HOLD)

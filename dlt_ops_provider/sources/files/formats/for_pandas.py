@@ -1,7 +1,6 @@
 """Checks a CSV file before pandas reads it. pandas would guess at wrong quotes, and pad or cut a ragged line."""
 
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import chain, count, islice
 from typing import Any
@@ -13,7 +12,6 @@ from dlt_ops_provider.sources.files.formats.records import split_records
 from dlt_ops_provider.sources.files.formats.totals import Totals
 
 _OTHER_SPLITTING = ("delim_whitespace", "dialect", "lineterminator")
-_ALLOW_RAGGED = ("on_bad_lines", "index_col")
 _ADVICE = "With an argument that needs pandas, such as usecols, it cannot go to quarantine, so mend the file"
 
 
@@ -21,7 +19,7 @@ def refuse_bad_lines(lines: Lines, dialect: Dialect, totals: Totals, options: Ma
     """`options` are the arguments of pandas' `read_csv`."""
     if len(dialect.separator) > 1 or any(key in options for key in _OTHER_SPLITTING):
         return
-    records = _without_last(_records(lines, dialect, options), options.get("skipfooter") or 0)
+    records = _records(lines, dialect, options)
     row, names = options.get("header"), options.get("names")
     row = max(row) if isinstance(row, list) else row
     if not (first := next(islice(records, row if isinstance(row, int) else 0, None), None)):
@@ -30,11 +28,14 @@ def refuse_bad_lines(lines: Lines, dialect: Dialect, totals: Totals, options: Ma
     if names and not isinstance(row, int):
         records = chain([first], records)
     width = len(names) if names and "usecols" not in options else len(header)
-    may_be_ragged = any(key in options for key in _ALLOW_RAGGED)
+    drops_long_lines = options.get("on_bad_lines") in ("skip", "warn") and "usecols" not in options
+    index_cells = 0 if options.get("index_col", False) is False else 1  # R writes no name above its row names
     for number, record in islice(records, options.get("nrows")):
         if record == header and width > 1 and not names:
             raise refusal(lines.path, number, f"is the header again. {_ADVICE}")
-        if not (fits(record, width) or may_be_ragged or totals.skips(record)):
+        if fits(record, width) or len(record) == width + index_cells:
+            continue
+        if not (totals.skips(record) or (drops_long_lines and len(record) > width)):
             raise refusal(lines.path, number, f"has {len(record)} cell(s), where the header has {width}. {_ADVICE}")
 
 
@@ -56,10 +57,3 @@ def _records(lines: Lines, dialect: Dialect, options: Mapping[str, Any]) -> Iter
                 raise refusal(lines.path, number, dialect.problem(text))
             if "".join(cells).strip(" \t\x1a"):
                 yield number, cells
-
-
-def _without_last(records: Iterator[tuple[int, list[str]]], length: int) -> Iterator[tuple[int, list[str]]]:
-    waiting = deque(islice(records, length))
-    for record in records:
-        waiting.append(record)
-        yield waiting.popleft()
